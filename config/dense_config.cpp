@@ -7,7 +7,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/config/json_file.hpp"
+#include "troupe/config/support/json_file.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe {

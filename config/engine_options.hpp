@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "troupe/protocol/worker_settings.hpp"
+#include "troupe/protocol/option_values.hpp"
 
 namespace troupe {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "troupe/kernels/backend.hpp"
-#include "troupe/protocol/worker_settings.hpp"
+#include "troupe/protocol/inner/worker_settings.hpp"
 
 namespace troupe::kernels {
 

@@ -2,22 +2,22 @@
 #pragma once
 
 #include "troupe/kernels/tensor.hpp"
-#include "troupe/protocol/ids.hpp"
+#include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe::kernels {
 
-/// A row's token: given, or the last one that its lane sampled, which only the device knows yet.
+/// A row's token: given, or the last one that its seat sampled, which only the device knows yet.
 struct token_source {
-  bool from_lane = false;
+  bool from_seat = false;
   token_id token = 0;
-  lane_id lane;
+  seat_id seat;
 };
 
 struct embed_op {
   matrix<float> out;            ///< [tokens, hidden]
   matrix<const bf16> table;     ///< [vocabulary, hidden]
   const token_source* sources;  ///< [tokens]
-  const token_id* lane_tokens;  ///< [lanes]
+  const token_id* seat_tokens;  ///< [seats]
   /// Of a table that is a shard. A token outside it gives a row of zeros.
   token_id first_token = 0;
 };

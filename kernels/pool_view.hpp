@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "troupe/kernels/tensor.hpp"
-#include "troupe/protocol/ids.hpp"
+#include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe::kernels {
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "troupe/kernels/tensor.hpp"
-#include "troupe/protocol/ids.hpp"
+#include "troupe/protocol/inner/ids.hpp"
 #include "troupe/protocol/sampling.hpp"
 
 namespace troupe::kernels {
 
-/// What a row whose logits hold NaN or infinity samples. Its lane gets token 0, because the next
+/// What a row whose logits hold NaN or infinity samples. Its seat gets token 0, because the next
 /// step may already be queued.
 inline constexpr token_id no_token = -1;
 
@@ -17,14 +17,14 @@ inline constexpr std::uint32_t in_prompt_flag = 1U << 31U;
 /// One row's `sampling_params`, which also give the order of the steps. Tokens tied with the last
 /// one that a filter keeps are kept too; greedy ties go to the lowest id.
 struct sampler_row {
-  lane_id lane;
+  seat_id seat;
   std::int32_t position;  ///< Of the token to draw.
   std::uint64_t seed;
   float temperature;
   std::int32_t top_k;
   float top_p;
   float min_p;
-  bool has_penalties;  ///< If so, the lane's counts are read, and the drawn token is counted.
+  bool has_penalties;  ///< If so, the seat's counts are read, and the drawn token is counted.
   float frequency_penalty;
   float presence_penalty;
   float repetition_penalty;
@@ -38,8 +38,8 @@ struct sample_op {
   matrix<const float> logits;  ///< [rows, vocabulary]
   mirrored<sampler_row> rows;
   const logit_bias* biases;
-  token_id* lane_tokens;               ///< [lanes]; each row's lane gets its token.
-  matrix<std::uint32_t> token_counts;  ///< [lanes, vocabulary]
+  token_id* seat_tokens;               ///< [seats]; each row's seat gets its token.
+  matrix<std::uint32_t> token_counts;  ///< [seats, vocabulary]
 };
 
 /// Log-softmax at given tokens, and at the most likely ones (ties by lowest id). A token that is

@@ -29,12 +29,18 @@ struct generate_request {
   stop_conditions stop;
   logprob_options logprobs;
   std::int32_t samples = 1;  ///< Independent continuations, which share one prefill.
-  std::string cache_salt;    ///< Only requests with equal salts share cache entries.
+  std::string cache_salt;    ///< Parts a tenant's cache: only equal salts share entries.
   bool skip_special_tokens = true;
   bool echo_prompt = false;  ///< Fills `generation_accepted::prompt`.
   /// Back-pressure: how many deltas may be unacknowledged. While that many are, further output
   /// is merged and held, up to `max_unread_tokens`. Unset, deltas need no acknowledgement.
   std::optional<std::int32_t> window;
+  /// Whose request this is. Tenants share no cache entry, whatever their salts, and get equal
+  /// parts of the engine while they compete for it.
+  std::string tenant;
+  /// Requests of one tenant with the same group, such as the prompts of a batch, together get the
+  /// part of one request. Unset, the request is a group of its own.
+  std::optional<std::uint64_t> group;
 };
 
 /// A token with its raw bytes, which need not be valid UTF-8.

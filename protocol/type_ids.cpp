@@ -1,9 +1,12 @@
 #include "troupe/protocol/type_ids.hpp"
 
+#include "troupe/protocol/inner/type_ids.hpp"
+
 namespace troupe {
 
 void register_types(caf::actor_system_config& config) {
   compat::register_block<caf::id_block::troupe>(config);
+  compat::register_block<caf::id_block::troupe_inner>(config);
 }
 
 caf::error to_caf_error(const error& cause) {

@@ -5,7 +5,8 @@
 #include <cstring>
 #include <type_traits>
 
-#include "troupe/protocol/aggregate_fields.hpp"
+#include "troupe/protocol/inner/aggregate_fields.hpp"
+#include "troupe/protocol/inner/message_list.hpp"
 #include "troupe/protocol/message_list.hpp"
 
 namespace troupe::wire {
@@ -142,5 +143,6 @@ bool decode(std::string_view bytes, Message& message) {
   template std::string encode(const troupe::name&); \
   template bool decode(std::string_view, troupe::name&);
 TROUPE_FOR_EACH_MESSAGE(TROUPE_INSTANTIATE)
+TROUPE_FOR_EACH_INNER_MESSAGE(TROUPE_INSTANTIATE)
 
 }  // namespace troupe::wire

@@ -9,7 +9,7 @@
 
 namespace troupe::wire {
 
-/// Defined for the types in TROUPE_FOR_EACH_MESSAGE. Both ends must be the same build.
+/// Defined for the types in the message lists. Both ends must be the same build.
 template <class Message>
 std::string encode(const Message& message);
 

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/server/hub/model_folders.hpp"
 #include "troupe/server/options/command_line.hpp"
 #include "troupe/server/service/router.hpp"

@@ -16,8 +16,8 @@ batch_builder::batch_builder(const engine_options& options, const pool_opened& p
     : cache_(pool.worker.geometry, pool.pool_bytes, !options.disable_radix_cache),
       identity_(identity),
       max_sequence_tokens_(pool.max_sequence_tokens) {
-  for (std::int32_t lane = options.max_running_requests - 1; lane >= 0; --lane) {
-    free_lanes_.emplace_back(lane);
+  for (std::int32_t seat = options.max_running_requests - 1; seat >= 0; --seat) {
+    free_seats_.emplace_back(seat);
   }
 }
 
@@ -36,7 +36,7 @@ built_step batch_builder::build(step_plan plan) {
   // Checkpoints come last, so that they take no room that a sequence needs.
   add_decodes(plan, step);
   add_prefills(plan, step);
-  if (step.shares.empty()) {
+  if (step.spans.empty()) {
     return {.planned = std::move(step.planned)};
   }
   reserve_checkpoints(step);
@@ -45,13 +45,13 @@ built_step batch_builder::build(step_plan plan) {
              .serial = batches_++,
              .step = plan.step,
              .transfers = cache_.places().take_transfers(),
-             .lanes = std::move(step.lanes)};
-  work.sequences.reserve(step.shares.size());
-  for (const share& part : step.shares) {
+             .seats = std::move(step.seats)};
+  work.sequences.reserve(step.spans.size());
+  for (const share& part : step.spans) {
     work.sequences.push_back(translate(part));
-    step.planned.shares.push_back({part.sequence->spec.id, part.sequence->computed, part.length});
+    step.planned.spans.push_back({part.sequence->spec.id, part.sequence->computed, part.length});
   }
-  for (const share& part : step.shares) {
+  for (const share& part : step.spans) {
     publish(part);
   }
   std::erase_if(prefilling_, [](const auto* one) { return one->computed >= one->prefill_tokens; });
@@ -94,7 +94,7 @@ void batch_builder::depart(const departure& leaving) {
   if (sequence.running) {
     const std::int32_t valid = leaving.reason == departure_reason::failed ? 0 : sequence.computed;
     cache_.release(std::move(sequence.held), sequence.first(valid), leaving.reason);
-    free_lanes_.push_back(sequence.lane);
+    free_seats_.push_back(sequence.seat);
     std::erase(prefilling_, &sequence);
   }
   sequences_.erase(leaving.id);
@@ -122,7 +122,7 @@ void batch_builder::add_decodes(const step_plan& plan, draft& step) {
     tracked_sequence& sequence = find(id);
     TROUPE_ENSURE(sequence.running && sequence.computed >= sequence.prefill_tokens);
     if (cache_.grow(sequence.held, sequence.computed + 1)) {
-      step.shares.push_back({.sequence = &sequence, .length = 1});
+      step.spans.push_back({.sequence = &sequence, .length = 1});
       --step.tokens_left;
     } else {
       step.planned.stalled.push_back(id);
@@ -147,7 +147,7 @@ void batch_builder::add_prefills(const step_plan& plan, draft& step) {
     const auto length =
         static_cast<std::int32_t>(std::min<double>(wanted, std::ceil(work_left / each)));
     TROUPE_ENSURE(length > 0);
-    step.shares.push_back({.sequence = &sequence, .length = length});
+    step.spans.push_back({.sequence = &sequence, .length = length});
     step.tokens_left -= length;
     work_left -= length * each;
   }
@@ -170,11 +170,11 @@ bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
     return false;
   }
 
-  TROUPE_ENSURE(!free_lanes_.empty());
+  TROUPE_ENSURE(!free_seats_.empty());
   sequence.running = true;
   sequence.held = std::move(*held);
-  sequence.lane = free_lanes_.back();
-  free_lanes_.pop_back();
+  sequence.seat = free_seats_.back();
+  free_seats_.pop_back();
   sequence.computed = match.hit;
   if (cache_.takes_checkpoints()) {
     sequence.wishes = cache_.policy().plan(
@@ -182,7 +182,7 @@ bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
         sequence.prefill_tokens);
   }
   prefilling_.push_back(&sequence);
-  step.lanes.push_back(sequence.set_up_lane());
+  step.seats.push_back(sequence.set_up_seat());
   step.planned.admissions.push_back({spec.id, match.hit, match.matched});
   count_lookup(sequence, match);
   return true;
@@ -253,7 +253,7 @@ void batch_builder::reserve_checkpoints(draft& step) {
     return wish.kind == checkpoint_kind::waypoint || cache_.policy().is_near(wish);
   };
   for (const bool minor : {false, true}) {
-    for (share& part : step.shares) {
+    for (share& part : step.spans) {
       for (const checkpoint_wish& wish : part.sequence->wishes) {
         if (room == 0 || wish.length > part.end() || is_minor(wish) != minor) {
           continue;
@@ -265,7 +265,7 @@ void batch_builder::reserve_checkpoints(draft& step) {
       }
     }
   }
-  for (share& part : step.shares) {
+  for (share& part : step.spans) {
     std::sort(part.checkpoints.begin(), part.checkpoints.end(),
               [](const auto& a, const auto& b) { return a.wish.length < b.wish.length; });
   }

@@ -38,8 +38,8 @@ private:
   /// The step being built. It names entries by virtual id, because allocations may yet move them.
   struct draft {
     step_planned planned;
-    std::vector<share> shares;
-    std::vector<lane_setup> lanes;
+    std::vector<share> spans;
+    std::vector<seat_setup> seats;
     std::int32_t tokens_left = 0;
   };
 
@@ -63,7 +63,7 @@ private:
   std::int32_t max_sequence_tokens_;
   std::unordered_map<sequence_id, tracked_sequence> sequences_;
   std::vector<tracked_sequence*> prefilling_;
-  std::vector<lane_id> free_lanes_;
+  std::vector<seat_id> free_seats_;
   std::uint64_t batches_ = 0;
   cache_stats lookups_;  ///< Only the totals of lookups.
 };

@@ -10,7 +10,7 @@
 #include "troupe/actors/cache_manager/prefix_history.hpp"
 #include "troupe/actors/cache_manager/radix_tree.hpp"
 #include "troupe/protocol/control.hpp"
-#include "troupe/protocol/plan.hpp"
+#include "troupe/protocol/inner/plan.hpp"
 
 namespace troupe::cache {
 

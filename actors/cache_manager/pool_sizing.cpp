@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 
 #include "troupe/actors/cache_manager/mamba_radix_cache.hpp"
-#include "troupe/config/byte_size.hpp"
+#include "troupe/config/support/byte_size.hpp"
 
 namespace troupe::cache {
 

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "troupe/config/engine_options.hpp"
-#include "troupe/protocol/plan.hpp"
+#include "troupe/protocol/inner/plan.hpp"
 
 namespace troupe::cache {
 

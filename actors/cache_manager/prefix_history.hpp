@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "troupe/protocol/ids.hpp"
+#include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe::cache {
 

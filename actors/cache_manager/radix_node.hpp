@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "troupe/protocol/ids.hpp"
+#include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe::cache {
 

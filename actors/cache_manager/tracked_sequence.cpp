@@ -29,9 +29,9 @@ void tracked_sequence::share_at(std::int32_t length, std::int32_t slack) {
   }
 }
 
-lane_setup tracked_sequence::set_up_lane() const {
-  lane_setup setup = spec.sampler;
-  setup.lane = lane;
+seat_setup tracked_sequence::set_up_seat() const {
+  seat_setup setup = spec.sampler;
+  setup.seat = seat;
   if (setup.sampling.has_penalties()) {
     setup.history = spec.tokens;
   }
@@ -42,7 +42,7 @@ batch_sequence tracked_sequence::next_share(std::int32_t length) const {
   const std::int32_t end = computed + length;
   const auto tokens = spec.tokens.begin();
   batch_sequence share{.id = spec.id,
-                       .lane = lane,
+                       .seat = seat,
                        .position = computed,
                        .sample = spec.max_tokens > 0 && end >= prefill_tokens};
   if (end <= std::ssize(spec.tokens)) {

@@ -24,7 +24,7 @@ struct tracked_sequence {
   // From its admission on.
   bool running = false;
   lease held;
-  lane_id lane;
+  seat_id seat;
   std::int32_t computed = 0;            ///< By the batches before the one being built.
   std::vector<checkpoint_wish> wishes;  ///< Ascending, beyond `computed`.
 
@@ -37,7 +37,7 @@ struct tracked_sequence {
   /// Asks for a checkpoint at `length` for another's sake, unless one up to `slack` tokens before
   /// it will do.
   void share_at(std::int32_t length, std::int32_t slack);
-  lane_setup set_up_lane() const;
+  seat_setup set_up_seat() const;
   /// Its next `length` positions, without the pool's entries.
   batch_sequence next_share(std::int32_t length) const;
 };

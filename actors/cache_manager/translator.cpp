@@ -1,6 +1,6 @@
 #include "troupe/actors/cache_manager/translator.hpp"
 
-#include "troupe/config/byte_size.hpp"
+#include "troupe/config/support/byte_size.hpp"
 
 namespace troupe::cache {
 

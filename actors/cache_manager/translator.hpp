@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "troupe/actors/cache_manager/slot_table.hpp"
-#include "troupe/protocol/batch.hpp"
+#include "troupe/protocol/inner/batch.hpp"
 
 namespace troupe::cache {
 

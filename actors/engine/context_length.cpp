@@ -1,7 +1,7 @@
 #include "troupe/actors/engine/context_length.hpp"
 
-#include "troupe/config/byte_size.hpp"
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/byte_size.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::engine {

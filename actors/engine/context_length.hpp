@@ -2,7 +2,7 @@
 
 #include "troupe/config/engine_options.hpp"
 #include "troupe/config/model_config.hpp"
-#include "troupe/protocol/plan.hpp"
+#include "troupe/protocol/inner/plan.hpp"
 
 namespace troupe::engine {
 

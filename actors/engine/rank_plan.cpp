@@ -10,7 +10,7 @@
 namespace troupe::engine {
 namespace {
 
-std::int32_t count_sharers(const engine_options& options, std::int32_t rank) {
+std::int32_t count_ranks_on_device(const engine_options& options, std::int32_t rank) {
   if (rank >= options.local_workers() || options.local_workers() == 1) {
     return 1;
   }
@@ -32,7 +32,7 @@ bool runs_on_cpu(const engine_options& options) {
 worker_settings settings_of_rank(const engine_options& options, std::int32_t rank,
                                  std::int32_t max_context) {
   return {.shard = {rank, options.tp_size},
-          .device_sharers = count_sharers(options, rank),
+          .ranks_on_device = count_ranks_on_device(options, rank),
           .load_format = options.load_format,
           .show_progress = options.show_progress && (rank == 0 || rank >= options.local_workers()),
           .device = options.device,

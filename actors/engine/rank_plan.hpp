@@ -3,6 +3,7 @@
 
 #include "troupe/config/engine_options.hpp"
 #include "troupe/config/worker_site.hpp"
+#include "troupe/protocol/inner/worker_settings.hpp"
 
 namespace troupe::engine {
 

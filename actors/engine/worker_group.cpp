@@ -9,9 +9,9 @@
 #include "troupe/actors/engine/build_id.hpp"
 #include "troupe/actors/engine/child_process.hpp"
 #include "troupe/actors/engine/rank_plan.hpp"
-#include "troupe/actors/worker/spawn.hpp"
 #include "troupe/actors/worker/weights/fingerprint.hpp"
-#include "troupe/config/log.hpp"
+#include "troupe/actors/worker/worker_actor.hpp"
+#include "troupe/config/support/log.hpp"
 
 namespace troupe::engine {
 namespace {

@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "troupe/config/engine_options.hpp"
-#include "troupe/protocol/inner_actors.hpp"
+#include "troupe/protocol/inner/actors.hpp"
 
 namespace troupe::engine {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "troupe/protocol/plan.hpp"
+#include "troupe/protocol/inner/plan.hpp"
 
 namespace troupe::scheduling {
 

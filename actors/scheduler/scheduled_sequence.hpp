@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "troupe/protocol/plan.hpp"
+#include "troupe/protocol/inner/plan.hpp"
 
 namespace troupe::scheduling {
 

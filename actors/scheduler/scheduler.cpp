@@ -14,7 +14,7 @@ scheduler::scheduler(const engine_options& options)
 
 void scheduler::submit(std::vector<sequence_spec>&& submitted) {
   // Those that the next step can start do not count as queued.
-  const std::int64_t room = max_queued_ + (pool_full_ ? 0 : free_lanes()) - queued();
+  const std::int64_t room = max_queued_ + (pool_full_ ? 0 : free_seats()) - queued();
   if (std::ssize(submitted) > room) {
     throw failure(errc::overloaded,
                   fmt::format("the queue is full: --max-queued-requests is {}", max_queued_));
@@ -100,10 +100,10 @@ void scheduler::on_planned(step_planned planned) {
   if (!planned.stalled.empty()) {
     preempt_for(planned.stalled.front());
   }
-  if (planned.pool_full || !planned.shares.empty()) {
+  if (planned.pool_full || !planned.spans.empty()) {
     pool_full_ = planned.pool_full;
   }
-  if (!planned.shares.empty()) {
+  if (!planned.spans.empty()) {
     record(std::move(planned));
   }
   if (early_result_) {
@@ -226,7 +226,7 @@ void scheduler::add_candidates(step_plan& plan) const {
       prefills.emplace_back(sequence->deadline, sequence->spec.id);
     }
   }
-  std::copy_n(waiting_.begin(), std::min(free_lanes(), std::ssize(waiting_)),
+  std::copy_n(waiting_.begin(), std::min(free_seats(), std::ssize(waiting_)),
               std::back_inserter(prefills));
   std::sort(prefills.begin(), prefills.end());
   for (const auto& [deadline, id] : prefills) {
@@ -255,8 +255,8 @@ void scheduler::start(const admission& admitted) {
 }
 
 void scheduler::record(step_planned planned) {
-  step_record step{.step = planned.step, .shares = std::move(planned.shares)};
-  for (const planned_share& share : step.shares) {
+  step_record step{.step = planned.step, .spans = std::move(planned.spans)};
+  for (const planned_span& share : step.spans) {
     scheduled_sequence& sequence = find(share.id);
     sequence.planned = share.position + share.length;
     ++sequence.steps_in_flight;
@@ -284,10 +284,10 @@ void scheduler::absorb(step_result result) {
   TROUPE_ENSURE(!in_flight_.empty());
   const step_record step = std::move(in_flight_.front());
   in_flight_.pop_front();
-  TROUPE_ENSURE(result.step == step.step && result.sequences.size() == step.shares.size());
+  TROUPE_ENSURE(result.step == step.step && result.sequences.size() == step.spans.size());
 
-  for (std::size_t index = 0; index < step.shares.size(); ++index) {
-    const planned_share& share = step.shares[index];
+  for (std::size_t index = 0; index < step.spans.size(); ++index) {
+    const planned_span& share = step.spans[index];
     TROUPE_ENSURE(result.sequences[index].id == share.id);
     const auto found = sequences_.find(share.id);
     if (found == sequences_.end()) {

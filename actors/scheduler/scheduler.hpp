@@ -65,12 +65,12 @@ private:
   /// What a step was given. Its result is read against this.
   struct step_record {
     std::uint64_t step = 0;
-    std::vector<planned_share> shares;
+    std::vector<planned_span> spans;
     double prefill_work = 0;
   };
 
   scheduled_sequence& find(sequence_id id);
-  std::int64_t free_lanes() const { return max_running_ - std::ssize(running_); }
+  std::int64_t free_seats() const { return max_running_ - std::ssize(running_); }
   std::int64_t queued() const { return std::ssize(arriving_) + std::ssize(waiting_); }
   bool leave_queue(const scheduled_sequence& sequence);
   void enqueue(scheduled_sequence& sequence, std::int32_t expected_hit);

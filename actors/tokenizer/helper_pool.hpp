@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
-#include "troupe/protocol/inner_actors.hpp"
+#include "troupe/protocol/inner/actors.hpp"
 
 namespace troupe::tokenizer {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/kernels/cpu/host_resources.hpp"
 
 namespace troupe::worker {
@@ -33,7 +33,7 @@ std::unique_ptr<kernels::backend> open_device(const worker_site& site,
     }
     log::info("running on the CPU: {}", *obstacle);
   }
-  const auto share = std::max(kernels::cpu::usable_cores() / settings.device_sharers, 1);
+  const auto share = std::max(kernels::cpu::usable_cores() / settings.ranks_on_device, 1);
   return kernels::make_cpu_backend(limits, site.cpu_threads > 0 ? site.cpu_threads : share);
 }
 
@@ -51,7 +51,7 @@ device_worker::device_worker(const worker_site& site, const worker_settings& set
               .prefix_chunk_rows = std::min(settings.mla_prefix_chunk_size, settings.max_context),
               .max_tokens = limits_.tokens},
       binding_(geometry_, {.tokens = limits_.tokens,
-                           .lanes = settings.max_running_requests,
+                           .seats = settings.max_running_requests,
                            .context = settings.max_context,
                            .vocabulary = config.vocab_size}),
       wake_up_(std::move(wake_up)),
@@ -80,8 +80,8 @@ device_worker::~device_worker() {
 worker_report device_worker::report() {
   device_->synchronize();
   auto memory = device_->measure_memory();
-  memory.total_bytes /= settings_.device_sharers;
-  memory.free_bytes /= settings_.device_sharers;
+  memory.total_bytes /= settings_.ranks_on_device;
+  memory.free_bytes /= settings_.ranks_on_device;
   worker_report report{.geometry = geometry_,
                        .free_bytes = memory.free_bytes,
                        .device = device_->is_gpu() ? "cuda" : "cpu",
@@ -127,7 +127,7 @@ void device_worker::launch(const batch& work) {
   for (const auto& transfer : work.transfers) {
     pool_->apply(transfer);
   }
-  for (const auto& setup : work.lanes) {
+  for (const auto& setup : work.seats) {
     sampler_.set_up(setup);
   }
   // What a graph reads or writes comes first in both arenas, where its address does not vary.
@@ -158,7 +158,7 @@ void device_worker::launch(const batch& work) {
 
 void device_worker::run_model(const step_tables& tables, std::int32_t* distinct_experts) {
   const auto forward = [&] {
-    model_->forward({tables, *pool_, sampler_.lane_tokens(), distinct_experts});
+    model_->forward({tables, *pool_, sampler_.seat_tokens(), distinct_experts});
   };
   // A graph for each exact size: no padding rows exist that could touch a live state.
   if (tables.rows == tables.decode_rows) {

@@ -34,7 +34,7 @@ void pool_binding::admit(const batch& work) {
   for (const auto& transfer : work.transfers) {
     check(transfer);
   }
-  for (const auto& setup : work.lanes) {
+  for (const auto& setup : work.seats) {
     check(setup);
   }
   std::int64_t tokens = 0;
@@ -44,7 +44,7 @@ void pool_binding::admit(const batch& work) {
     tokens += sequence.length();
     checkpoints += std::ssize(sequence.checkpoints);
   }
-  require(tokens <= bounds_.tokens && std::ssize(work.sequences) <= bounds_.lanes &&
+  require(tokens <= bounds_.tokens && std::ssize(work.sequences) <= bounds_.seats &&
               checkpoints <= max_batch_checkpoints,
           "a batch above its limits");
   ++next_serial_;
@@ -72,9 +72,9 @@ void pool_binding::check(const pool_transfer& transfer) const {
       transfer);
 }
 
-void pool_binding::check(const lane_setup& setup) const {
-  check_lane(setup.lane);
-  require(setup.sampling.seed.has_value(), "a lane without a seed");
+void pool_binding::check(const seat_setup& setup) const {
+  check_seat(setup.seat);
+  require(setup.sampling.seed.has_value(), "a seat without a seed");
   require(setup.top_logprobs >= 0 && setup.top_logprobs <= max_top_logprobs,
           "too many top log-probabilities");
   for (const auto& bias : setup.sampling.logit_biases) {
@@ -88,7 +88,7 @@ void pool_binding::check(const lane_setup& setup) const {
 }
 
 void pool_binding::check(const batch_sequence& sequence) const {
-  check_lane(sequence.lane);
+  check_seat(sequence.seat);
   require(sequence.position >= 0 && sequence.position <= bounds_.context - sequence.length(),
           "a sequence beyond the context length");
   require(std::ssize(sequence.pages) >= pages_for(sequence.end()), "a sequence short of pages");
@@ -117,8 +117,8 @@ void pool_binding::check(const batch_sequence& sequence) const {
   }
 }
 
-void pool_binding::check_lane(lane_id lane) const {
-  require(lane.value() >= 0 && lane.value() < bounds_.lanes, "a lane that it does not have");
+void pool_binding::check_seat(seat_id seat) const {
+  require(seat.value() >= 0 && seat.value() < bounds_.seats, "a seat that it does not have");
 }
 
 void pool_binding::check_token(token_id token) const {

@@ -2,14 +2,14 @@
 
 #include <optional>
 
-#include "troupe/protocol/batch.hpp"
+#include "troupe/protocol/inner/batch.hpp"
 
 namespace troupe::worker {
 
 /// What a worker's buffers were sized for.
 struct batch_bounds {
   std::int32_t tokens = 0;
-  std::int32_t lanes = 0;
+  std::int32_t seats = 0;
   std::int32_t context = 0;
   std::int32_t vocabulary = 0;
 };
@@ -30,9 +30,9 @@ private:
   void check(physical_page page) const;
   void check(physical_state state) const;
   void check(const pool_transfer& transfer) const;
-  void check(const lane_setup& setup) const;
+  void check(const seat_setup& setup) const;
   void check(const batch_sequence& sequence) const;
-  void check_lane(lane_id lane) const;
+  void check_seat(seat_id seat) const;
   void check_token(token_id token) const;
 
   cache_geometry geometry_;

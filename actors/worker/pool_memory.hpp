@@ -1,7 +1,7 @@
 #pragma once
 
 #include "troupe/kernels/backend.hpp"
-#include "troupe/protocol/batch.hpp"
+#include "troupe/protocol/inner/batch.hpp"
 
 namespace troupe::worker {
 

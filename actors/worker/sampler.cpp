@@ -23,26 +23,26 @@ void clear(kernels::backend& device, matrix<T> values) {
   device.fill(values.data, 0, values.rows * values.stride * std::int64_t{sizeof(T)});
 }
 
-/// Appends the lane's biases for the token at `position`. A ban replaces a bias.
-void append_biases(std::vector<logit_bias>& biases, const lane_setup& lane, std::int32_t position) {
+/// Appends the seat's biases for the token at `position`. A ban replaces a bias.
+void append_biases(std::vector<logit_bias>& biases, const seat_setup& seat, std::int32_t position) {
   const auto first = std::ssize(biases);
-  biases.insert(biases.end(), lane.sampling.logit_biases.begin(), lane.sampling.logit_biases.end());
-  if (position >= lane.banned_until) {
+  biases.insert(biases.end(), seat.sampling.logit_biases.begin(), seat.sampling.logit_biases.end());
+  if (position >= seat.banned_until) {
     return;
   }
-  for (const token_id token : lane.banned_tokens) {
+  for (const token_id token : seat.banned_tokens) {
     const auto same_token = [&](const logit_bias& entry) { return entry.token == token; };
     biases.erase(std::remove_if(biases.begin() + first, biases.end(), same_token), biases.end());
     biases.push_back({token, -std::numeric_limits<float>::infinity()});
   }
 }
 
-kernels::sampler_row describe_draw(const lane_setup& lane, std::int32_t position,
+kernels::sampler_row describe_draw(const seat_setup& seat, std::int32_t position,
                                    std::vector<logit_bias>& biases) {
   const auto first_bias = count(biases);
-  append_biases(biases, lane, position);
-  const auto& sampling = lane.sampling;
-  return {.lane = lane.lane,
+  append_biases(biases, seat, position);
+  const auto& sampling = seat.sampling;
+  return {.seat = seat.seat,
           .position = position,
           .seed = sampling.seed.value(),
           .temperature = sampling.temperature,
@@ -111,13 +111,13 @@ sampler::sampler(const model_setup& setup, std::int32_t vocabulary, matrix<const
       vocabulary_(vocabulary),
       head_(head),
       max_rows_(setup.limits.sequences),
-      lanes_(max_rows_),
-      lane_tokens_(device_, 1, max_rows_),
+      seats_(max_rows_),
+      seat_tokens_(device_, 1, max_rows_),
       token_counts_(device_, max_rows_, vocabulary),
       selected_(device_, max_rows_, head.columns),
       logits_(device_, max_rows_, vocabulary) {
   device_.reserve_sampling(vocabulary);
-  clear(device_, lane_tokens_.view(1, max_rows_));
+  clear(device_, seat_tokens_.view(1, max_rows_));
 }
 
 std::int64_t sampler::table_capacity(const kernels::step_limits& limits) {
@@ -134,17 +134,17 @@ std::int64_t sampler::result_capacity(const kernels::step_limits& limits) {
   return (limits.sequences + limits.tokens) * each_row + 5 * transfer_arena::alignment;
 }
 
-void sampler::set_up(const lane_setup& setup) {
+void sampler::set_up(const seat_setup& setup) {
   if (setup.sampling.has_penalties()) {
     std::vector<std::uint32_t> counts(vocabulary_);
     for (std::int32_t position = 0; position < count(setup.history); ++position) {
       auto& entry = counts[setup.history[position]];
       entry = position < setup.prompt_tokens ? entry | kernels::in_prompt_flag : entry + 1;
     }
-    device_.upload(token_counts_.view(max_rows_, vocabulary_).row(setup.lane.value()),
+    device_.upload(token_counts_.view(max_rows_, vocabulary_).row(setup.seat.value()),
                    counts.data(), vocabulary_ * std::int64_t{sizeof(std::uint32_t)});
   }
-  lanes_[setup.lane.value()] = {.lane = setup.lane,
+  seats_[setup.seat.value()] = {.seat = setup.seat,
                                 .sampling = setup.sampling,
                                 .output_logprobs = setup.output_logprobs,
                                 .top_logprobs = std::min(setup.top_logprobs, vocabulary_),
@@ -165,24 +165,24 @@ sampling_step sampler::prepare(const batch& work, const step_layout& layout, tra
 
   for (std::size_t index = 0; index < work.sequences.size(); ++index) {
     const auto& sequence = work.sequences[index];
-    const auto& lane = lanes_[sequence.lane.value()];
+    const auto& seat = seats_[sequence.seat.value()];
     const auto first_row = layout.first_rows[index];
     step.sequences.push_back({.id = sequence.id,
-                              .scores_output = lane.output_logprobs,
-                              .top_count = lane.top_logprobs,
+                              .scores_output = seat.output_logprobs,
+                              .top_count = seat.top_logprobs,
                               .first_scored = count(scored_rows),
                               .scored = count(sequence.scored_tokens)});
     for (std::int32_t at = 0; at < count(sequence.scored_tokens); ++at) {
       scored_rows.push_back(first_row + sequence.scored_from + at);
       scored_tokens.push_back(sequence.scored_tokens[at]);
-      prompt_top_count = std::max(prompt_top_count, lane.top_logprobs);
+      prompt_top_count = std::max(prompt_top_count, seat.top_logprobs);
     }
     if (sequence.sample) {
       step.sequences.back().drawn_row = count(drawn_rows);
       drawn_rows.push_back(first_row + sequence.length() - 1);
-      parameters.push_back(describe_draw(lane, sequence.end(), biases));
-      if (lane.output_logprobs) {
-        output_top_count = std::max(output_top_count.value_or(0), lane.top_logprobs);
+      parameters.push_back(describe_draw(seat, sequence.end(), biases));
+      if (seat.output_logprobs) {
+        output_top_count = std::max(output_top_count.value_or(0), seat.top_logprobs);
       }
     }
   }
@@ -214,13 +214,13 @@ void sampler::run(const sampling_step& step, matrix<const bf16> hidden) {
     return;
   }
   const auto logits = compute_logits(hidden, step.drawn_rows);
-  const auto lane_tokens = lane_tokens_.view(1, max_rows_);
+  const auto seat_tokens = seat_tokens_.view(1, max_rows_);
   if (shard_.rank == 0) {
     draw(step, logits);
   } else {
-    clear(device_, lane_tokens);
+    clear(device_, seat_tokens);
   }
-  ranks_.all_reduce(lane_tokens);
+  ranks_.all_reduce(seat_tokens);
 }
 
 void sampler::draw(const sampling_step& step, matrix<float> logits) {
@@ -228,7 +228,7 @@ void sampler::draw(const sampling_step& step, matrix<float> logits) {
                   .logits = logits,
                   .rows = step.parameters,
                   .biases = step.biases,
-                  .lane_tokens = lane_tokens_.data(),
+                  .seat_tokens = seat_tokens_.data(),
                   .token_counts = token_counts_.view(max_rows_, vocabulary_)});
   if (step.output_scores) {
     device_.score(describe_scoring(*step.output_scores, 0, logits, step.tokens.device));

@@ -16,7 +16,7 @@ struct score_arrays {
 };
 
 /// One step's sampling, from its preparation until its results are read. It is a record of that
-/// step alone: the lanes may belong to other sequences by then.
+/// step alone: the seats may belong to other sequences by then.
 struct sampling_step {
   struct sequence {
     sequence_id id;
@@ -55,10 +55,10 @@ public:
   static std::int64_t table_capacity(const kernels::step_limits& limits);
   static std::int64_t result_capacity(const kernels::step_limits& limits);
 
-  void set_up(const lane_setup& setup);
+  void set_up(const seat_setup& setup);
 
-  /// The last token that each lane drew, on the device.
-  const token_id* lane_tokens() const { return lane_tokens_.data(); }
+  /// The last token that each seat drew, on the device.
+  const token_id* seat_tokens() const { return seat_tokens_.data(); }
 
   sampling_step prepare(const batch& work, const step_layout& layout, transfer_arena& tables,
                         transfer_arena& results) const;
@@ -76,8 +76,8 @@ private:
   std::int32_t vocabulary_;
   kernels::matrix<const kernels::bf16> head_;
   std::int32_t max_rows_;
-  std::vector<lane_setup> lanes_;  ///< Without their histories.
-  device_buffer<token_id> lane_tokens_;
+  std::vector<seat_setup> seats_;  ///< Without their histories.
+  device_buffer<token_id> seat_tokens_;
   device_buffer<std::uint32_t> token_counts_;
   device_buffer<kernels::bf16> selected_;
   device_buffer<float> logits_;

@@ -29,7 +29,7 @@ kernels::paged_sequence add_rows(step_layout& layout, const batch_sequence& sequ
                                        .context = sequence.end(),
                                        .first_page = count(layout.pages)};
   if (sequence.tokens.empty()) {
-    layout.sources.push_back({.from_lane = true, .lane = sequence.lane});
+    layout.sources.push_back({.from_seat = true, .seat = sequence.seat});
   }
   for (const token_id token : sequence.tokens) {
     layout.sources.push_back({.token = token});

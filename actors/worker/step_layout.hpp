@@ -6,8 +6,8 @@
 #include "troupe/kernels/dense.hpp"
 #include "troupe/kernels/kda.hpp"
 #include "troupe/kernels/mla.hpp"
-#include "troupe/protocol/batch.hpp"
-#include "troupe/protocol/worker_settings.hpp"
+#include "troupe/protocol/inner/batch.hpp"
+#include "troupe/protocol/inner/worker_settings.hpp"
 
 namespace troupe::worker {
 

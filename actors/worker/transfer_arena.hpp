@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "troupe/kernels/backend.hpp"
-#include "troupe/protocol/batch.hpp"
+#include "troupe/protocol/inner/batch.hpp"
 
 namespace troupe::worker {
 

@@ -23,8 +23,7 @@ install(TARGETS ${modules} EXPORT troupe ARCHIVE DESTINATION ${CMAKE_INSTALL_LIB
 install(TARGETS troupe)
 
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/troupe)
-install(DIRECTORY protocol DESTINATION ${headers} FILES_MATCHING PATTERN *.hpp
-        PATTERN aggregate_fields.hpp EXCLUDE PATTERN inner_actors.hpp EXCLUDE)
+install(DIRECTORY protocol DESTINATION ${headers} FILES_MATCHING PATTERN *.hpp PATTERN inner EXCLUDE)
 install(FILES config/engine_options.hpp config/worker_site.hpp DESTINATION ${headers}/config)
 install(FILES actors/engine/spawn.hpp actors/engine/worker_processes.hpp
         DESTINATION ${headers}/actors/engine)

@@ -40,7 +40,7 @@ TROUPE_VECTORIZED void add_norm_row(const add_norm_op& op, std::int32_t row) {
   }
   floats squares{};
   std::int32_t summed = 0;
-  for (; summed + lanes <= size; summed += lanes) {
+  for (; summed + vector_width <= size; summed += vector_width) {
     squares += load(residual + summed) * load(residual + summed);
   }
   float total = sum(squares);
@@ -57,7 +57,7 @@ TROUPE_VECTORIZED void add_norm_row(const add_norm_op& op, std::int32_t row) {
 TROUPE_VECTORIZED void swiglu_row(bf16* out, const bf16* gate, std::int32_t width) {
   const bf16* const up = gate + width;
   std::int32_t at = 0;
-  for (; at + lanes <= width; at += lanes) {
+  for (; at + vector_width <= width; at += vector_width) {
     store(out + at, silu(load(gate + at)) * load(up + at));
   }
   for (; at < width; ++at) {
@@ -103,7 +103,7 @@ void cpu_backend::fill_random(const fill_random_op& op) {
 void cpu_backend::embed(const embed_op& op) {
   for_each_row(threads_, op.out, [&](std::int32_t row) {
     const auto& source = op.sources[row];
-    const auto token = source.from_lane ? op.lane_tokens[source.lane.value()] : source.token;
+    const auto token = source.from_seat ? op.seat_tokens[source.seat.value()] : source.token;
     if (const auto index = token - op.first_token; index >= 0 && index < op.table.rows) {
       const bf16* const values = op.table.row(index);
       std::transform(values, values + op.out.columns, op.out.row(row), to_float);

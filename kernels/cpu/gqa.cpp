@@ -42,14 +42,14 @@ TROUPE_VECTORIZED void encode(bf16* to, const bf16* from, std::int32_t size, con
                               float epsilon, const rotation& turn) {
   head_vector values;
   floats squares{};
-  for (std::int32_t at = 0; at < size; at += lanes) {
+  for (std::int32_t at = 0; at < size; at += vector_width) {
     const floats given = load(from + at);
     store(&values[at], given);
     squares += given * given;
   }
   if (norm != nullptr) {
     const float scale = 1 / std::sqrt(sum(squares) / static_cast<float>(size) + epsilon);
-    for (std::int32_t at = 0; at < size; at += lanes) {
+    for (std::int32_t at = 0; at < size; at += vector_width) {
       store(&values[at], load(&values[at]) * scale * load(norm + at));
     }
   }
@@ -59,7 +59,7 @@ TROUPE_VECTORIZED void encode(bf16* to, const bf16* from, std::int32_t size, con
     values[pair] = first * turn.cosines[pair] - second * turn.sines[pair];
     values[turn.pairs + pair] = second * turn.cosines[pair] + first * turn.sines[pair];
   }
-  for (std::int32_t at = 0; at < size; at += lanes) {
+  for (std::int32_t at = 0; at < size; at += vector_width) {
     store(to + at, load(&values[at]));
   }
 }
@@ -86,14 +86,14 @@ void store_token(const gqa_store_op& op, std::int32_t token) {
 }
 
 TROUPE_VECTORIZED void widen(float* to, const bf16* from, std::int32_t size) {
-  for (std::int32_t at = 0; at < size; at += lanes) {
+  for (std::int32_t at = 0; at < size; at += vector_width) {
     store(to + at, load(from + at));
   }
 }
 
 TROUPE_VECTORIZED void apply_gates(bf16* to, const float* from, const bf16* gates,
                                    std::int32_t size) {
-  for (std::int32_t at = 0; at < size; at += lanes) {
+  for (std::int32_t at = 0; at < size; at += vector_width) {
     store(to + at, load(from + at) * sigmoid(load(gates + at)));
   }
 }

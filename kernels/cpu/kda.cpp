@@ -34,7 +34,7 @@ TROUPE_INLINE floats softplus(floats x) {
 
 TROUPE_INLINE float sum_of_squares(const float* row) {
   floats squares{};
-  for (std::int32_t at = 0; at < head_size; at += lanes) {
+  for (std::int32_t at = 0; at < head_size; at += vector_width) {
     squares += load(row + at) * load(row + at);
   }
   return sum(squares);
@@ -42,7 +42,7 @@ TROUPE_INLINE float sum_of_squares(const float* row) {
 
 TROUPE_INLINE void set_length(float* row, float length) {
   const float scale = length / std::sqrt(sum_of_squares(row) + kda_length_epsilon);
-  for (std::int32_t at = 0; at < head_size; at += lanes) {
+  for (std::int32_t at = 0; at < head_size; at += vector_width) {
     store(row + at, load(row + at) * scale);
   }
 }
@@ -50,11 +50,11 @@ TROUPE_INLINE void set_length(float* row, float length) {
 /// Convolves 128 channels, and moves their history along.
 TROUPE_INLINE void convolve(float (*out)[head_size], matrix<const bf16> in, const float* taps,
                             matrix<bf16> history) {
-  for (std::int64_t channel = 0; channel < head_size; channel += lanes) {
-    float weights[kda_conv_width][lanes];
+  for (std::int64_t channel = 0; channel < head_size; channel += vector_width) {
+    float weights[kda_conv_width][vector_width];
     floats window[kda_conv_width];
     for (std::int32_t tap = 0; tap < kda_conv_width; ++tap) {
-      for (std::int32_t lane = 0; lane < lanes; ++lane) {
+      for (std::int32_t lane = 0; lane < vector_width; ++lane) {
         weights[tap][lane] = taps[(channel + lane) * kda_conv_width + tap];
       }
     }
@@ -85,7 +85,7 @@ TROUPE_INLINE void compute_kimi_gates(head_chunk& chunk, const kda_inputs& in,
          weights.gate_up.row_range(first, head_size));
   const float rate = std::exp(weights.a_log[head]);
   for (std::int32_t token = 0; token < chunk.tokens; ++token) {
-    for (std::int32_t at = 0; at < head_size; at += lanes) {
+    for (std::int32_t at = 0; at < head_size; at += vector_width) {
       const floats logit = load(&chunk.decay[token][at]) + load(weights.dt_bias + first + at);
       store(&chunk.decay[token][at], exp(-rate * softplus(logit)));
       store(&chunk.gate[token][at], sigmoid(load(&chunk.gate[token][at])));
@@ -100,7 +100,7 @@ TROUPE_INLINE void compute_head_gates(head_chunk& chunk, const kda_inputs& in,
   for (std::int32_t token = 0; token < chunk.tokens; ++token) {
     const float logit = to_float(in.decay_low.row(token)[head]) + weights.dt_bias[head];
     const floats decay = exp(-rate * softplus(floats{} + logit));
-    for (std::int32_t at = 0; at < head_size; at += lanes) {
+    for (std::int32_t at = 0; at < head_size; at += vector_width) {
       store(&chunk.decay[token][at], decay);
       store(&chunk.gate[token][at], silu(load(gate_logits.row(token) + at)));
     }
@@ -132,9 +132,9 @@ TROUPE_VECTORIZED void prepare(head_chunk& chunk, const kda_inputs& in, const kd
 
 /// Value columns are independent, so a strip that fits the first-level cache takes all tokens.
 TROUPE_VECTORIZED void recur(head_chunk& chunk, float* state) {
-  constexpr std::int32_t vectors = 32 / lanes;
+  constexpr std::int32_t vectors = 32 / vector_width;
   const auto& [q, k, v] = chunk.qkv;
-  for (std::int64_t first = 0; first < head_size; first += std::int64_t{vectors} * lanes) {
+  for (std::int64_t first = 0; first < head_size; first += std::int64_t{vectors} * vector_width) {
     floats strip[head_size][vectors];
     for (std::int64_t key = 0; key < head_size; ++key) {
       std::memcpy(strip[key], state + key * head_size + first, sizeof strip[key]);
@@ -171,7 +171,7 @@ TROUPE_VECTORIZED void norm_and_gate(matrix<bf16> out, const head_chunk& chunk,
   for (std::int32_t token = 0; token < chunk.tokens; ++token) {
     const float* row = chunk.out[token];
     const float scale = 1 / std::sqrt(sum_of_squares(row) / head_size + weights.norm_epsilon);
-    for (std::int32_t at = 0; at < head_size; at += lanes) {
+    for (std::int32_t at = 0; at < head_size; at += vector_width) {
       const floats gate = load(&chunk.gate[token][at]);
       store(out.row(token) + at, load(row + at) * scale * load(weights.norm + at) * gate);
     }

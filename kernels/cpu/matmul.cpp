@@ -270,7 +270,8 @@ private:
 
   /// Interleaves the lanes from `First` on of two vectors.
   template <std::size_t First, std::size_t... Lane>
-  static TROUPE_INLINE pairs zip(pairs left, pairs right, std::index_sequence<Lane...> /*lanes*/) {
+  static TROUPE_INLINE pairs zip(pairs left, pairs right,
+                                 std::index_sequence<Lane...> /*vector_width*/) {
     return __builtin_shufflevector(left, right, (First + Lane / 2 + Lane % 2 * Width)...);
   }
 

@@ -10,11 +10,11 @@ namespace {
 
 TROUPE_VECTORIZED void store_row(bf16* to, const bf16* from, const float* norm, float epsilon) {
   floats squares{};
-  for (std::int32_t at = 0; at < mla_latent_size; at += lanes) {
+  for (std::int32_t at = 0; at < mla_latent_size; at += vector_width) {
     squares += load(from + at) * load(from + at);
   }
   const float scale = 1 / std::sqrt(sum(squares) / mla_latent_size + epsilon);
-  for (std::int32_t at = 0; at < mla_latent_size; at += lanes) {
+  for (std::int32_t at = 0; at < mla_latent_size; at += vector_width) {
     store(to + at, load(from + at) * scale * load(norm + at));
   }
   std::copy_n(from + mla_latent_size, mla_shared_key_size, to + mla_latent_size);

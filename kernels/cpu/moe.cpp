@@ -127,11 +127,11 @@ TROUPE_VECTORIZED void activate(matrix<bf16> out, matrix<const bf16> in, matrix<
                                 matrix<const bf16> up) {
   float gates[tile_rows][tile_columns];
   float ups[tile_rows][tile_columns];
-  static_assert(row_alignment % lanes == 0);
+  static_assert(row_alignment % vector_width == 0);
   matmul(matrix<float>{gates[0], out.rows, out.columns, tile_columns}, in, gate);
   matmul(matrix<float>{ups[0], out.rows, out.columns, tile_columns}, in, up);
   for (std::int32_t row = 0; row < out.rows; ++row) {
-    for (std::int32_t at = 0; at < out.columns; at += lanes) {
+    for (std::int32_t at = 0; at < out.columns; at += vector_width) {
       store(out.row(row) + at, silu(load(gates[row] + at)) * load(ups[row] + at));
     }
   }

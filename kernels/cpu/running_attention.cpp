@@ -16,7 +16,7 @@ constexpr float hidden_score = -std::numeric_limits<float>::infinity();
 
 template <class T>
 TROUPE_INLINE void store_scaled(T* to, const float* from, float factor, std::int32_t size) {
-  for (std::int32_t at = 0; at < size; at += lanes) {
+  for (std::int32_t at = 0; at < size; at += vector_width) {
     store(to + at, load(from + at) * factor);
   }
 }
@@ -31,12 +31,12 @@ TROUPE_VECTORIZED void scale_row(bf16* to, const float* from, float factor, std:
 
 TROUPE_VECTORIZED float highest(const float* scores) {
   floats tops = load(scores);
-  for (std::int32_t at = lanes; at < running_attention::tile_keys; at += lanes) {
+  for (std::int32_t at = vector_width; at < running_attention::tile_keys; at += vector_width) {
     const floats next = load(scores + at);
     tops = next > tops ? next : tops;
   }
   float top = tops[0];
-  for (std::int32_t lane = 1; lane < lanes; ++lane) {
+  for (std::int32_t lane = 1; lane < vector_width; ++lane) {
     top = tops[lane] > top ? tops[lane] : top;
   }
   return top;
@@ -45,7 +45,7 @@ TROUPE_VECTORIZED float highest(const float* scores) {
 /// Turns scores into weights, and returns their sum.
 TROUPE_VECTORIZED float exponentiate(float* scores, float scale, float top) {
   floats totals{};
-  for (std::int32_t at = 0; at < running_attention::tile_keys; at += lanes) {
+  for (std::int32_t at = 0; at < running_attention::tile_keys; at += vector_width) {
     const floats weights = exp(load(scores + at) * scale - top);
     store(scores + at, weights);
     totals += weights;

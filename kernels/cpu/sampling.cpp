@@ -23,10 +23,10 @@ TROUPE_VECTORIZED bool all_finite(std::span<const float> values) {
 /// The sum of `exp((logit - peak) * scale)` over the logits of at least `least`.
 TROUPE_VECTORIZED float mass_from(std::span<const float> logits, float least, float peak,
                                   float scale) {
-  using doubles = double __attribute__((vector_size(lanes * sizeof(double))));
+  using doubles = double __attribute__((vector_size(vector_width * sizeof(double))));
   doubles sums{};
   std::size_t at = 0;
-  for (; at + lanes <= logits.size(); at += lanes) {
+  for (; at + vector_width <= logits.size(); at += vector_width) {
     const floats values = load(&logits[at]);
     const floats weights = values >= least ? exp((values - peak) * scale) : floats{};
     sums += __builtin_convertvector(weights, doubles);
@@ -87,7 +87,7 @@ std::span<const float> adjust(std::span<const float> logits, const sampler_row& 
   thread_local std::vector<float> adjusted;
   adjusted.assign(logits.begin(), logits.end());
   if (row.has_penalties) {
-    const auto* counts = op.token_counts.row(row.lane.value());
+    const auto* counts = op.token_counts.row(row.seat.value());
     for (std::size_t token = 0; token < adjusted.size(); ++token) {
       adjusted[token] = penalize(adjusted[token], counts[token], row);
     }
@@ -156,9 +156,9 @@ void cpu_backend::sample(const sample_op& op) {
     const auto& row = op.rows.device[index];
     const token_id token = sample_row(row_of(op.logits, index), row, op);
     op.tokens[index] = token;
-    op.lane_tokens[row.lane.value()] = token == no_token ? 0 : token;
+    op.seat_tokens[row.seat.value()] = token == no_token ? 0 : token;
     if (row.has_penalties && token != no_token) {
-      ++op.token_counts.row(row.lane.value())[token];
+      ++op.token_counts.row(row.seat.value())[token];
     }
   });
 }

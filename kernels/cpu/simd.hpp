@@ -18,10 +18,10 @@
 namespace troupe::kernels::cpu {
 
 /// AVX2's width. Where vectors are wider than the registers, GCC compares them lane by lane.
-inline constexpr std::int32_t lanes = 8;
-using floats = float __attribute__((vector_size(lanes * sizeof(float))));
-using words = std::uint32_t __attribute__((vector_size(lanes * sizeof(float))));
-using half_words = std::uint16_t __attribute__((vector_size(lanes * sizeof(bf16))));
+inline constexpr std::int32_t vector_width = 8;
+using floats = float __attribute__((vector_size(vector_width * sizeof(float))));
+using words = std::uint32_t __attribute__((vector_size(vector_width * sizeof(float))));
+using half_words = std::uint16_t __attribute__((vector_size(vector_width * sizeof(bf16))));
 
 TROUPE_INLINE floats load(const float* from) {
   floats values;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "troupe/kernels/cuda/blas.hpp"
 #include "troupe/kernels/cuda/graph_cache.hpp"
+#include "troupe/kernels/cuda/linear/blas.hpp"
 #include "troupe/kernels/cuda/step_watcher.hpp"
 
 namespace troupe::kernels {

@@ -59,7 +59,7 @@ __global__ void embed_kernel(const embed_op op) {
   allow_next_kernel();
   await_inputs();
   const token_source source = op.sources[blockIdx.x];
-  const token_id token = source.from_lane ? op.lane_tokens[source.lane.value()] : source.token;
+  const token_id token = source.from_seat ? op.seat_tokens[source.seat.value()] : source.token;
   const std::int32_t index = token - op.first_token;
   const bool is_held = index >= 0 && index < op.table.rows;
   for (int at = threadIdx.x * row_alignment; at < op.out.columns;

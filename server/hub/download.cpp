@@ -8,9 +8,9 @@
 
 #include <fmt/core.h>
 
-#include "troupe/config/byte_size.hpp"
-#include "troupe/config/log.hpp"
-#include "troupe/config/progress_bar.hpp"
+#include "troupe/config/support/byte_size.hpp"
+#include "troupe/config/support/log.hpp"
+#include "troupe/config/support/progress_bar.hpp"
 #include "troupe/server/hub/unfinished_blob.hpp"
 
 namespace troupe::server {

@@ -9,9 +9,9 @@
 #include <fmt/core.h>
 #include <simdjson.h>
 
-#include "troupe/actors/engine/checkpoint_check.hpp"
-#include "troupe/config/log.hpp"
+#include "troupe/actors/engine/model_check.hpp"
 #include "troupe/config/model_config.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/server/hub/download.hpp"
 
 namespace troupe::server {

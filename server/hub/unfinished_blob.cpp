@@ -10,7 +10,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/log.hpp"
 
 namespace troupe::server {
 

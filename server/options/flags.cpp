@@ -9,7 +9,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/config/byte_size.hpp"
+#include "troupe/config/support/byte_size.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::server {

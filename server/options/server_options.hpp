@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "troupe/config/engine_options.hpp"
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/config/worker_site.hpp"
 
 namespace troupe::server {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/log.hpp"
 
 namespace troupe::server {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/server/service/compute.hpp"
 
 namespace troupe::server {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "troupe/server/dialects/responses.hpp"
+#include "troupe/server/dialects/openai/responses.hpp"
 #include "troupe/server/service/dispatcher.hpp"
 #include "troupe/server/service/response_store.hpp"
 

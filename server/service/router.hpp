@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "troupe/server/dialects/control.hpp"
+#include "troupe/server/dialects/sglang/control.hpp"
 #include "troupe/server/service/access.hpp"
 #include "troupe/server/service/dispatcher.hpp"
 #include "troupe/server/service/engine_monitor.hpp"

@@ -9,7 +9,7 @@
 #include <boost/beast/http/string_body.hpp>
 #include <fmt/core.h>
 
-#include "troupe/config/byte_size.hpp"
+#include "troupe/config/support/byte_size.hpp"
 #include "troupe/server/transport/connection.hpp"
 
 namespace troupe::server {

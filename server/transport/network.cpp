@@ -10,7 +10,7 @@
 #include <boost/asio/thread_pool.hpp>
 #include <sys/resource.h>
 
-#include "troupe/config/log.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/server/transport/connection.hpp"
 
 namespace troupe::server {

@@ -76,13 +76,13 @@ public:
     for (std::int32_t call = 0; call < calls; ++call) {
       std::vector<sampler_row> samplers(rows);
       for (std::int32_t row = 0; row < rows; ++row) {
-        samplers[row] = {lane_id(row), call * rows + row, 1, temperature, top_k, top_p};
+        samplers[row] = {seat_id(row), call * rows + row, 1, temperature, top_k, top_p};
       }
       tables.emplace_back(device_, samplers);
     }
     const double us = median_us(device_, calls, [&](std::int32_t call) {
       device_.sample({tokens_.data(), rows_of(logits_, rows, vocabulary), tables[call].view(),
-                      nullptr, lane_tokens_.data()});
+                      nullptr, seat_tokens_.data()});
     });
     report("sample", fmt::format("{} rows, {}", rows, name), us,
            std::int64_t{4} * rows * vocabulary, 0);
@@ -145,7 +145,7 @@ private:
   device_array<float> norm_{device_, random_floats(3, hidden, 0.1F, 1)};
   device_array<float> logits_{device_, std::int64_t{max_sequences} * vocabulary};
   device_array<token_id> tokens_{device_, max_sequences};
-  device_array<token_id> lane_tokens_{device_, max_sequences};
+  device_array<token_id> seat_tokens_{device_, max_sequences};
 };
 
 void run_all(backend& device) {

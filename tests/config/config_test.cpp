@@ -1,7 +1,7 @@
-#include "troupe/config/byte_size.hpp"
 #include "troupe/config/engine_options.hpp"
 #include "troupe/config/model_config.hpp"
-#include "troupe/config/python_json.hpp"
+#include "troupe/config/support/byte_size.hpp"
+#include "troupe/config/support/python_json.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 #include "troupe/tests/support/model_copy.hpp"
 

@@ -12,8 +12,8 @@
 #include "troupe/actors/tokenizer/request/sequence_specs.hpp"
 #include "troupe/actors/tokenizer/request/validation.hpp"
 #include "troupe/actors/tokenizer/stream/request_stream.hpp"
-#include "troupe/server/dialects/control.hpp"
-#include "troupe/server/dialects/responses.hpp"
+#include "troupe/server/dialects/openai/responses.hpp"
+#include "troupe/server/dialects/sglang/control.hpp"
 
 namespace troupe::fuzz {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "fuzz_target.hpp"
 #include "troupe/actors/tokenizer/text/tiktoken.hpp"
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::fuzz {
 namespace {

@@ -3,7 +3,7 @@
 #include "fuzz_target.hpp"
 #include "troupe/actors/tokenizer/text/normal_form.hpp"
 #include "troupe/actors/tokenizer/text/tokenizer_json.hpp"
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::fuzz {
 namespace {

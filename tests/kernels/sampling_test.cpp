@@ -38,7 +38,7 @@ constexpr filters varied_filters[] = {
     {.temperature = 1e-5F, .top_k = 1 << 30},
 };
 
-/// Rows of logits with their samplers. Lanes run against the order of the rows.
+/// Rows of logits with their samplers. Seats run against the order of the rows.
 struct sampling_case {
   std::int32_t vocabulary;
   std::vector<float> logits;
@@ -51,7 +51,7 @@ struct sampling_case {
     const auto count = static_cast<std::int32_t>(logits.size() / vocabulary);
     for (std::int32_t row = 0; row < count; ++row) {
       const auto& choice = choices[row % choices.size()];
-      rows.push_back({lane_id(count - 1 - row), row / 7, static_cast<std::uint64_t>(row % 7),
+      rows.push_back({seat_id(count - 1 - row), row / 7, static_cast<std::uint64_t>(row % 7),
                       choice.temperature, choice.top_k, choice.top_p, choice.min_p, false, 0, 0, 1,
                       0, 0});
     }
@@ -62,14 +62,14 @@ struct sampling_case {
   }
 
   std::span<std::uint32_t> counts_of(std::size_t row) {
-    return std::span(counts).subspan(std::int64_t{rows[row].lane.value()} * vocabulary, vocabulary);
+    return std::span(counts).subspan(std::int64_t{rows[row].seat.value()} * vocabulary, vocabulary);
   }
 
   std::vector<double> distribution(std::size_t row) {
     return reference::token_distribution(logits_of(row), rows[row], counts_of(row), biases);
   }
 
-  /// Also checks what the lanes get, and leaves `counts` as the device has.
+  /// Also checks what the seats get, and leaves `counts` as the device has.
   std::vector<token_id> draw(backend& device) {
     device.reserve_sampling(vocabulary);
     const padded_matrix<float> values(device, logits, vocabulary);
@@ -77,18 +77,18 @@ struct sampling_case {
     const device_table<sampler_row> table(device, rows);
     const device_array<logit_bias> bias_table(device, biases);
     const device_array<token_id> tokens(device, std::ssize(rows));
-    const device_array<token_id> lane_tokens(device, std::ssize(rows));
+    const device_array<token_id> seat_tokens(device, std::ssize(rows));
     device.sample({tokens.data(), values.view(), table.view(), bias_table.data(),
-                   lane_tokens.data(), token_counts.view()});
+                   seat_tokens.data(), token_counts.view()});
     auto drawn = tokens.download();
-    std::vector<token_id> of_lane(rows.size());
+    std::vector<token_id> of_seat(rows.size());
     for (std::size_t row = 0; row < rows.size(); ++row) {
-      of_lane[rows[row].lane.value()] = std::max(drawn[row], 0);
+      of_seat[rows[row].seat.value()] = std::max(drawn[row], 0);
       if (rows[row].has_penalties && drawn[row] != no_token) {
         ++counts_of(row)[drawn[row]];
       }
     }
-    BOOST_TEST((lane_tokens.download() == of_lane));
+    BOOST_TEST((seat_tokens.download() == of_seat));
     BOOST_TEST((token_counts.download() == counts));
     return drawn;
   }

@@ -18,7 +18,7 @@ batch sample_batch() {
   return {.identity = {translator_id{7}, 2},
           .serial = 3,
           .transfers = {page_copy{page_at(1), page_at(2)}, state_clear{state_at(5)}},
-          .lanes = {{.lane = lane_id{1}, .sampling = {.logit_biases = {{4, -1.5F}}, .seed = 9}}},
+          .seats = {{.seat = seat_id{1}, .sampling = {.logit_biases = {{4, -1.5F}}, .seed = 9}}},
           .sequences = {{.tokens = {1, 2, 3},
                          .pages = {page_at(8)},
                          .state = state_at(4),
@@ -32,7 +32,7 @@ BOOST_AUTO_TEST_CASE(a_batch_arrives_whole) {
   BOOST_TEST(wire::encode(received) == wire::encode(sample_batch()));
   BOOST_TEST(received.identity.epoch == 2U);
   BOOST_TEST(std::get<state_clear>(received.transfers.at(1)).state.index() == 5);
-  BOOST_TEST(received.lanes.at(0).sampling.seed.value() == 9U);
+  BOOST_TEST(received.seats.at(0).sampling.seed.value() == 9U);
   BOOST_TEST(received.sequences.at(0).checkpoints.at(0).state.index() == 6);
   BOOST_TEST(received.sequences.at(0).sample);
 }

@@ -3,7 +3,7 @@
 #include <boost/test/unit_test.hpp>
 
 #include "troupe/server/dialects/call.hpp"
-#include "troupe/server/dialects/responses.hpp"
+#include "troupe/server/dialects/openai/responses.hpp"
 #include "troupe/server/json/reader.hpp"
 
 namespace troupe::server {

@@ -64,7 +64,7 @@ std::optional<sequence_id> clients::drop_one() {
 void clients::check(const step_plan& plan, const step_planned& planned) {
   TROUPE_ENSURE(planned.too_long.empty());
   check_progress(plan, planned);
-  for (const planned_share& share : planned.shares) {
+  for (const planned_span& share : planned.spans) {
     const sequence_spec& spec = sequences_.at(share.id).spec;
     TROUPE_ENSURE(share.position + share.length <=
                   std::ssize(spec.prompt) + std::max(spec.max_tokens - 1, 0));
@@ -88,7 +88,7 @@ void clients::check_progress(const step_plan& plan, const step_planned& planned)
   for (const departure& leaving : plan.departures) {
     running_.erase(leaving.id);
   }
-  if (planned.shares.empty() && !planned.pool_full) {
+  if (planned.spans.empty() && !planned.pool_full) {
     TROUPE_ENSURE(plan.decodes.empty());
     for (const sequence_id id : plan.prefills) {
       TROUPE_ENSURE(!running_.empty() && !running_.contains(id));

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "troupe/protocol/control.hpp"
-#include "troupe/protocol/plan.hpp"
+#include "troupe/protocol/inner/plan.hpp"
 #include "troupe/tests/simulation/scenario.hpp"
 
 namespace troupe::simulation {

@@ -24,7 +24,7 @@ token_score score_of(word logits, token_id token) {
   return {.actual = {token, -static_cast<float>(mix(logits, token) >> 40U)}};
 }
 
-fake_sampler::fake_sampler(lane_setup setup) : setup_(std::move(setup)) {
+fake_sampler::fake_sampler(seat_setup setup) : setup_(std::move(setup)) {
   for (const token_id token : setup_.history) {
     penalties_ = mix(penalties_, token);
   }

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "troupe/protocol/batch.hpp"
-#include "troupe/protocol/sequence.hpp"
+#include "troupe/protocol/inner/batch.hpp"
+#include "troupe/protocol/inner/sequence.hpp"
 
 namespace troupe::simulation {
 
@@ -50,17 +50,17 @@ struct fake_pass {
 /// Carries 24 bits of the logits.
 token_score score_of(word logits, token_id token);
 
-/// What a worker keeps in a lane.
+/// What a worker keeps in a seat.
 class fake_sampler {
 public:
-  explicit fake_sampler(lane_setup setup);
+  explicit fake_sampler(seat_setup setup);
 
   token_id sample(word logits, std::int32_t position);
   std::optional<token_id> last() const { return last_; }
   bool scores_output() const { return setup_.output_logprobs; }
 
 private:
-  lane_setup setup_;
+  seat_setup setup_;
   word penalties_ = 0;
   std::optional<token_id> last_;
 };

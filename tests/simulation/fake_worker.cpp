@@ -9,19 +9,19 @@ constexpr word garbage = 0x7FF8DEADBEEF0001;
 
 }  // namespace
 
-fake_worker::fake_worker(const bind_worker& binding, std::int32_t lanes, std::int32_t token_budget)
+fake_worker::fake_worker(const bind_worker& binding, std::int32_t seats, std::int32_t token_budget)
     : binding_(binding),
       token_budget_(token_budget),
       pool_(binding.pool_bytes / sizeof(word), garbage),
-      lanes_(lanes) {}
+      seats_(seats) {}
 
 step_result fake_worker::run(const batch& work, double slowness) {
   check(work);
   for (const pool_transfer& transfer : work.transfers) {
     apply(transfer);
   }
-  for (const lane_setup& setup : work.lanes) {
-    lanes_.at(setup.lane.value()).emplace(setup);
+  for (const seat_setup& setup : work.seats) {
+    seats_.at(setup.seat.value()).emplace(setup);
   }
   step_result result{.step = work.step};
   double us = 2000;
@@ -115,7 +115,7 @@ fake_pass fake_worker::resume(const batch_sequence& share) {
 }
 
 sequence_result fake_worker::forward(const batch_sequence& share) {
-  std::optional<fake_sampler>& sampler = lanes_.at(share.lane.value());
+  std::optional<fake_sampler>& sampler = seats_.at(share.seat.value());
   TROUPE_ENSURE(sampler && (!share.tokens.empty() || sampler->last()));
   fake_pass pass = resume(share);
   sequence_result result{.id = share.id};

@@ -10,7 +10,7 @@ namespace troupe::simulation {
 /// and states that overlap destroy each other. Throws on a batch that breaks the protocol.
 class fake_worker {
 public:
-  fake_worker(const bind_worker& binding, std::int32_t lanes, std::int32_t token_budget);
+  fake_worker(const bind_worker& binding, std::int32_t seats, std::int32_t token_budget);
 
   /// Reports the device time of a 48B model on a fast GPU, times `slowness`.
   step_result run(const batch& work, double slowness = 1);
@@ -30,7 +30,7 @@ private:
   bind_worker binding_;
   std::int32_t token_budget_;
   std::vector<word> pool_;
-  std::vector<std::optional<fake_sampler>> lanes_;
+  std::vector<std::optional<fake_sampler>> seats_;
   std::uint64_t batches_ = 0;
 };
 

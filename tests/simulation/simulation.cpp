@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "troupe/actors/cache_manager/spawn.hpp"
-#include "troupe/actors/scheduler/spawn.hpp"
+#include "troupe/actors/cache_manager/cache_manager_actor.hpp"
+#include "troupe/actors/scheduler/scheduler_actor.hpp"
 #include "troupe/tests/simulation/fake_worker.hpp"
 #include "troupe/tests/simulation/seeded_actor_system.hpp"
 
@@ -131,7 +131,7 @@ private:
 
   void check(const step_plan& plan, const step_planned& planned) {
     world_.users.check(plan, planned);
-    if (!planned.shares.empty()) {
+    if (!planned.spans.empty()) {
       const std::int64_t in_flight = ++world_.steps_planned - world_.steps_run;
       TROUPE_ENSURE(in_flight <= max_steps_in_flight);
       if (in_flight == max_steps_in_flight) {

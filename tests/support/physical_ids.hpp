@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "troupe/protocol/ids.hpp"
+#include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe::testing {
 

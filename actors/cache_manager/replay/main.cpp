@@ -7,8 +7,8 @@
 #include <fmt/core.h>
 
 #include "troupe/actors/cache_manager/replay/trace_replay.hpp"
-#include "troupe/config/byte_size.hpp"
 #include "troupe/config/model_config.hpp"
+#include "troupe/config/support/byte_size.hpp"
 
 namespace {
 

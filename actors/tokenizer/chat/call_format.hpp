@@ -9,7 +9,7 @@
 #include "troupe/actors/tokenizer/chat/reply_parser.hpp"
 #include "troupe/actors/tokenizer/jinja/traced_text.hpp"
 #include "troupe/actors/tokenizer/text/vocabulary.hpp"
-#include "troupe/protocol/encoding.hpp"
+#include "troupe/protocol/inner/encoding.hpp"
 
 namespace troupe::tokenizer {
 

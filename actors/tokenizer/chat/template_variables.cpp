@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/config/python_json.hpp"
+#include "troupe/config/support/python_json.hpp"
 
 namespace troupe::tokenizer {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "troupe/actors/tokenizer/jinja/value.hpp"
-#include "troupe/protocol/encoding.hpp"
+#include "troupe/protocol/inner/encoding.hpp"
 
 namespace troupe::tokenizer {
 

@@ -7,7 +7,7 @@
 #include <fmt/core.h>
 
 #include "troupe/actors/tokenizer/jinja/strings.hpp"
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::jinja {
 namespace {
@@ -145,7 +145,7 @@ private:
       emit(token_type::symbol, take(2));
     } else {
       auto after = rest_;
-      tokenizer::take_character(after);
+      take_character(after);
       emit(token_type::symbol, take(rest_.size() - after.size()));
     }
   }
@@ -199,7 +199,7 @@ private:
           (character >= 0xD800 && character <= 0xDFFF)) {
         refuse(fmt::format("\\{}{} is no character", letter, digits));
       }
-      tokenizer::append_character(character, text);
+      append_character(character, text);
     } else if (letter == 'N' || (letter >= '0' && letter <= '7')) {
       refuse(fmt::format("the escape \\{} is not supported", letter));
     } else if (letter != '\n') {

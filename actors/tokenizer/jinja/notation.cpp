@@ -7,7 +7,7 @@
 #include <simdjson.h>
 #include <utf8proc.h>
 
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::jinja {
 namespace {
@@ -31,7 +31,7 @@ void write_quoted(const traced_text& text, std::string_view quote, traced_text& 
   text.for_each_run(text.bytes(), [&](std::string_view run, origin source) {
     for (auto rest = run; !rest.empty();) {
       const auto plain = run.substr(0, run.size() - rest.size());
-      if (const std::string escaped = escape(tokenizer::take_character(rest)); !escaped.empty()) {
+      if (const std::string escaped = escape(take_character(rest)); !escaped.empty()) {
         output.append(plain, source);
         output.append(escaped, source);
         run = rest;

@@ -9,7 +9,7 @@
 
 #include "troupe/actors/tokenizer/jinja/notation.hpp"
 #include "troupe/actors/tokenizer/jinja/strings.hpp"
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::jinja {
 namespace {
@@ -129,7 +129,7 @@ bool is_dict_method(std::string_view name) {
 value substring(const traced_text& text, std::int64_t first, std::int64_t last) {
   const auto skip = [](std::string_view rest, std::int64_t count) {
     for (; count > 0; --count) {
-      tokenizer::take_character(rest);
+      take_character(rest);
     }
     return rest;
   };

@@ -5,12 +5,10 @@
 
 #include <utf8proc.h>
 
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::jinja {
 namespace {
-
-using tokenizer::take_character;
 
 constexpr auto npos = std::string_view::npos;
 
@@ -80,7 +78,7 @@ std::string_view strip(std::string_view text, sides where,
     text = skip_while(text, goes);
   }
   while (where != sides::left && !text.empty()) {
-    const auto kept = text.size() - tokenizer::last_character_size(text);
+    const auto kept = text.size() - last_character_size(text);
     if (auto last = text.substr(kept); !goes(take_character(last))) {
       break;
     }
@@ -138,7 +136,7 @@ traced_text change_case(const traced_text& text, letter_case wanted) {
       const auto character = static_cast<utf8proc_int32_t>(take_character(run));
       const auto upper = utf8proc_toupper(character);
       const auto lower = utf8proc_tolower(character);
-      tokenizer::append_character(raises ? upper : lower, changed);
+      append_character(raises ? upper : lower, changed);
       raises = wanted == letter_case::upper || (wanted == letter_case::title && upper == lower);
     }
     result.append(changed, source);

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
-#include "troupe/protocol/sequence.hpp"
+#include "troupe/protocol/inner/sequence.hpp"
 
 namespace troupe::tokenizer {
 

@@ -6,7 +6,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::tokenizer {
 namespace {

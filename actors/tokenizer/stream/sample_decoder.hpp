@@ -7,8 +7,8 @@
 
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
 #include "troupe/actors/tokenizer/stream/stop_filter.hpp"
-#include "troupe/actors/tokenizer/text/utf8.hpp"
-#include "troupe/protocol/sequence.hpp"
+#include "troupe/config/support/utf8.hpp"
+#include "troupe/protocol/inner/sequence.hpp"
 
 namespace troupe::tokenizer {
 

@@ -6,7 +6,7 @@
 
 #include <utf8proc.h>
 
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::tokenizer {

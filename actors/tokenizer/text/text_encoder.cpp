@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "troupe/actors/tokenizer/text/normal_form.hpp"
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::tokenizer {
 

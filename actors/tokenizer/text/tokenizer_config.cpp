@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 #include <simdjson.h>
 
-#include "troupe/config/python_json.hpp"
+#include "troupe/config/support/python_json.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::tokenizer {

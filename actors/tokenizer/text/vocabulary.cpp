@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::tokenizer {

@@ -20,8 +20,8 @@ weight_table declare_trunk(const dense_config& config, std::int32_t vocabulary, 
     table.add(layer.mixer_norm, {names.norm(prefix + "input_layernorm", hidden)});
     table.add(layer.mlp_norm, {names.norm(prefix + "post_attention_layernorm", hidden)});
     table.add(layer.mlp.gate_up,
-              {linear_tensor(prefix + "mlp.gate_proj", config.mlp_size, hidden).row_share(shard),
-               linear_tensor(prefix + "mlp.up_proj", config.mlp_size, hidden).row_share(shard)});
+              {linear_tensor(prefix + "mlp.gate_proj", config.mlp_size, hidden).row_shard(shard),
+               linear_tensor(prefix + "mlp.up_proj", config.mlp_size, hidden).row_shard(shard)});
     table.add(layer.mlp.down,
               {output_tensor(prefix + "mlp.down_proj", config, config.mlp_size, shard)});
   }
@@ -40,12 +40,12 @@ tensor_part key_head_tensor(const std::string& layer, const dense_config& config
                             model_shard shard) {
   const auto shares = std::min(shard.ranks, config.key_heads);
   return linear_tensor(layer, config.key_heads * config.head_size, config.hidden_size)
-      .row_share(shard.rank * shares / shard.ranks, shares);
+      .row_shard(shard.rank * shares / shard.ranks, shares);
 }
 
 tensor_part output_tensor(const std::string& layer, const dense_config& config, std::int32_t inputs,
                           model_shard shard) {
-  return linear_tensor(layer, config.hidden_size, inputs).column_share(shard);
+  return linear_tensor(layer, config.hidden_size, inputs).column_shard(shard);
 }
 
 }  // namespace troupe::worker::dense

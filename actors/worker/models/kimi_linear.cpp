@@ -55,7 +55,7 @@ public:
     };
 
     device_.embed(
-        {residual, weights_.embedding, step.tables.sources, step.lane_tokens, first_token_});
+        {residual, weights_.embedding, step.tables.sources, step.seat_tokens, first_token_});
     ranks_.all_reduce(residual);
     for (const auto& layer : weights_.layers) {
       add_and_norm(layer.mixer_norm);

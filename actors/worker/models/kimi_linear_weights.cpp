@@ -21,14 +21,14 @@ void declare(weight_table& table, const kimi_linear_config& config, model_shard 
                        .rows = {width},
                        .columns = {kda_conv_width},
                        .deviation = 0.5F}
-        .row_share(shard);
+        .row_shard(shard);
   };
-  table.add(layer.in, {linear_tensor(prefix + "q_proj", width, hidden).row_share(shard),
-                       linear_tensor(prefix + "k_proj", width, hidden).row_share(shard),
-                       linear_tensor(prefix + "v_proj", width, hidden).row_share(shard),
+  table.add(layer.in, {linear_tensor(prefix + "q_proj", width, hidden).row_shard(shard),
+                       linear_tensor(prefix + "k_proj", width, hidden).row_shard(shard),
+                       linear_tensor(prefix + "v_proj", width, hidden).row_shard(shard),
                        linear_tensor(prefix + "f_a_proj", kda_head_size, hidden),
                        linear_tensor(prefix + "g_a_proj", kda_head_size, hidden),
-                       linear_tensor(prefix + "b_proj", heads, hidden).row_share(shard)});
+                       linear_tensor(prefix + "b_proj", heads, hidden).row_shard(shard)});
   layer.core.heads = heads / shard.ranks;
   layer.core.norm_epsilon = config.norm_epsilon;
   table.add(layer.core.conv, {conv("q"), conv("k"), conv("v")});
@@ -42,15 +42,15 @@ void declare(weight_table& table, const kimi_linear_config& config, model_shard 
                             .released_as_float = true,
                             .mean = -5,
                             .deviation = 4};
-  table.add(layer.core.a_log, {a_log.row_share(shard)});
-  table.add(layer.core.dt_bias, {dt_bias.row_share(shard)});
+  table.add(layer.core.a_log, {a_log.row_shard(shard)});
+  table.add(layer.core.dt_bias, {dt_bias.row_shard(shard)});
   table.add(layer.core.decay_up,
-            {linear_tensor(prefix + "f_b_proj", width, kda_head_size).row_share(shard)});
+            {linear_tensor(prefix + "f_b_proj", width, kda_head_size).row_shard(shard)});
   table.add(layer.core.gate_up,
-            {linear_tensor(prefix + "g_b_proj", width, kda_head_size).row_share(shard)});
+            {linear_tensor(prefix + "g_b_proj", width, kda_head_size).row_shard(shard)});
   table.add(layer.core.norm, {norm_tensor(prefix + "o_norm", kda_head_size)});
   table.add(layer.out,
-            {linear_tensor(prefix + "o_proj", hidden, width, output_gain).column_share(shard)});
+            {linear_tensor(prefix + "o_proj", hidden, width, output_gain).column_shard(shard)});
 }
 
 void declare(weight_table& table, const kimi_linear_config& config, model_shard shard,
@@ -58,25 +58,25 @@ void declare(weight_table& table, const kimi_linear_config& config, model_shard 
   const auto hidden = config.hidden_size;
   const auto heads = config.mla_heads;
   table.add(layer.in,
-            {linear_tensor(prefix + "q_proj", heads * mla_query_size, hidden, 2).row_share(shard),
+            {linear_tensor(prefix + "q_proj", heads * mla_query_size, hidden, 2).row_shard(shard),
              linear_tensor(prefix + "kv_a_proj_with_mqa", mla_row_size, hidden)});
   table.add(layer.latent_norm, {norm_tensor(prefix + "kv_a_layernorm", mla_latent_size)});
   table.add(layer.kv_up, {linear_tensor(prefix + "kv_b_proj",
                                         heads * (mla_key_size + mla_value_size), mla_latent_size)
-                              .row_share(shard)});
+                              .row_shard(shard)});
   table.add(layer.out,
             {linear_tensor(prefix + "o_proj", hidden, heads * mla_value_size, output_gain)
-                 .column_share(shard)});
+                 .column_shard(shard)});
 }
 
 void declare(weight_table& table, const kimi_linear_config& config, model_shard shard,
              const std::string& prefix, mlp_block& layer) {
   const auto hidden = config.hidden_size;
   table.add(layer.gate_up,
-            {linear_tensor(prefix + "gate_proj", config.mlp_size, hidden).row_share(shard),
-             linear_tensor(prefix + "up_proj", config.mlp_size, hidden).row_share(shard)});
+            {linear_tensor(prefix + "gate_proj", config.mlp_size, hidden).row_shard(shard),
+             linear_tensor(prefix + "up_proj", config.mlp_size, hidden).row_shard(shard)});
   table.add(layer.down, {linear_tensor(prefix + "down_proj", hidden, config.mlp_size, output_gain)
-                             .column_share(shard)});
+                             .column_shard(shard)});
 }
 
 void declare(weight_table& table, const kimi_linear_config& config, model_shard shard,
@@ -91,9 +91,9 @@ void declare(weight_table& table, const kimi_linear_config& config, model_shard 
   std::vector<tensor_part> down;
   for (std::int32_t index = 0; index < config.experts; ++index) {
     const auto expert = prefix + "experts." + std::to_string(index) + ".";
-    gate_up.push_back(linear_tensor(expert + "w1", inner, hidden).row_share(shard));
-    gate_up.push_back(linear_tensor(expert + "w3", inner, hidden).row_share(shard));
-    down.push_back(linear_tensor(expert + "w2", hidden, inner, output_gain).column_share(shard));
+    gate_up.push_back(linear_tensor(expert + "w1", inner, hidden).row_shard(shard));
+    gate_up.push_back(linear_tensor(expert + "w3", inner, hidden).row_shard(shard));
+    down.push_back(linear_tensor(expert + "w2", hidden, inner, output_gain).column_shard(shard));
   }
   // The checkpoint holds its shared experts as one wide MLP, which is the sum of its slices.
   const auto shared = prefix + "shared_experts.";
@@ -101,12 +101,12 @@ void declare(weight_table& table, const kimi_linear_config& config, model_shard 
   for (std::int32_t index = 0; index < count; ++index) {
     for (const char* name : {"gate_proj", "up_proj"}) {
       gate_up.push_back(linear_tensor(shared + name, count * inner, hidden)
-                            .row_share(index, count)
-                            .row_share(shard));
+                            .row_shard(index, count)
+                            .row_shard(shard));
     }
     down.push_back(linear_tensor(shared + "down_proj", hidden, count * inner, output_gain)
-                       .column_share(index, count)
-                       .column_share(shard));
+                       .column_shard(index, count)
+                       .column_shard(shard));
   }
   table.add(layer.gate_up, std::move(gate_up));
   table.add(layer.down, std::move(down));

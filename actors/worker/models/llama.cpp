@@ -12,7 +12,7 @@ weight_table declare_weights(const llama_config& config, std::int32_t vocabulary
     const auto prefix = names.of_layer(index) + "self_attn.";
     auto& block = into.layers[index].mixer.emplace<attention_block>(attention_block{index});
     table.add(block.in,
-              {linear_tensor(prefix + "q_proj", width, config.hidden_size).row_share(shard),
+              {linear_tensor(prefix + "q_proj", width, config.hidden_size).row_shard(shard),
                key_head_tensor(prefix + "k_proj", config, shard),
                key_head_tensor(prefix + "v_proj", config, shard)});
     table.add(block.out, {output_tensor(prefix + "o_proj", config, width, shard)});

@@ -23,7 +23,7 @@ struct model_setup {
 struct forward_step {
   const step_tables& tables;
   const pool_memory& pool;
-  const token_id* lane_tokens;
+  const token_id* seat_tokens;
   std::int32_t* distinct_experts;  ///< [expert_layers()], written by the pass.
 };
 

@@ -19,11 +19,11 @@ void declare(weight_table& table, const qwen3_5_config& config, model_shard shar
   const auto heads = config.heads / shard.ranks;
   // Each head's query is followed by its gate.
   const auto both =
-      linear_tensor(prefix + "q_proj", 2 * width, config.hidden_size).row_share(shard);
+      linear_tensor(prefix + "q_proj", 2 * width, config.hidden_size).row_shard(shard);
   std::vector<tensor_part> in;
   const auto add_halves = [&](std::int32_t half) {
     for (std::int32_t head = 0; head < heads; ++head) {
-      in.push_back(both.row_share(2 * head + half, 2 * heads));
+      in.push_back(both.row_shard(2 * head + half, 2 * heads));
     }
   };
   add_halves(0);
@@ -44,14 +44,14 @@ void declare(weight_table& table, const qwen3_5_config& config, model_shard shar
   const auto key_width = config.delta_key_heads * kda_head_size;
   const auto channels = 2 * key_width + width;
   const auto cut_qkv = [&](const tensor_part& whole) {
-    return std::vector{whole.row_run(0, key_width).row_share(shard),
-                       whole.row_run(key_width, key_width).row_share(shard),
-                       whole.row_run(2 * key_width, width).row_share(shard)};
+    return std::vector{whole.row_run(0, key_width).row_shard(shard),
+                       whole.row_run(key_width, key_width).row_shard(shard),
+                       whole.row_run(2 * key_width, width).row_shard(shard)};
   };
   auto in = cut_qkv(linear_tensor(prefix + "in_proj_qkv", channels, hidden));
-  in.push_back(linear_tensor(prefix + "in_proj_z", width, hidden).row_share(shard));
-  in.push_back(linear_tensor(prefix + "in_proj_a", heads, hidden).row_share(shard));
-  in.push_back(linear_tensor(prefix + "in_proj_b", heads, hidden).row_share(shard));
+  in.push_back(linear_tensor(prefix + "in_proj_z", width, hidden).row_shard(shard));
+  in.push_back(linear_tensor(prefix + "in_proj_a", heads, hidden).row_shard(shard));
+  in.push_back(linear_tensor(prefix + "in_proj_b", heads, hidden).row_shard(shard));
   table.add(block.in, std::move(in));
 
   block.core = {.rule = delta_rule::gated,
@@ -65,8 +65,8 @@ void declare(weight_table& table, const qwen3_5_config& config, model_shard shar
   const tensor_part a_log{.name = prefix + "A_log", .rows = {heads}, .deviation = 1};
   const tensor_part dt_bias{
       .name = prefix + "dt_bias", .rows = {heads}, .mean = -4, .deviation = 2};
-  table.add(block.core.a_log, {a_log.row_share(shard)});
-  table.add(block.core.dt_bias, {dt_bias.row_share(shard)});
+  table.add(block.core.a_log, {a_log.row_shard(shard)});
+  table.add(block.core.dt_bias, {dt_bias.row_shard(shard)});
   table.add(block.core.norm, {norm_tensor(prefix + "norm", kda_head_size)});
   table.add(block.out, {output_tensor(prefix + "out_proj", config, width, shard)});
 }

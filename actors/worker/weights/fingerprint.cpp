@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/actors/worker/weights/checkpoint_files.hpp"
+#include "troupe/actors/worker/weights/model_files.hpp"
 #include "troupe/kernels/random.hpp"
 
 namespace troupe::worker {
@@ -16,9 +16,9 @@ std::string fingerprint_of(const std::filesystem::path& folder) {
   std::ifstream config(folder / "config.json");
   add(std::string(std::istream_iterator<char>(config), {}));  // Without its white space.
 
-  if (checkpoint_files::exist_in(folder)) {
+  if (model_files::exist_in(folder)) {
     constexpr std::size_t sample_bytes = 256;
-    const checkpoint_files files(folder);
+    const model_files files(folder);
     for (const auto& [name, tensor] : files.tensors()) {
       add(fmt::format("{} {} {}", name, tensor.dtype, tensor.bytes.size()));
       const auto last = tensor.bytes.size() - std::min(tensor.bytes.size(), sample_bytes);

@@ -5,9 +5,9 @@
 
 #include <fmt/format.h>
 
-#include "troupe/actors/worker/weights/checkpoint_files.hpp"
-#include "troupe/config/byte_size.hpp"
-#include "troupe/config/progress_bar.hpp"
+#include "troupe/actors/worker/weights/model_files.hpp"
+#include "troupe/config/support/byte_size.hpp"
+#include "troupe/config/support/progress_bar.hpp"
 #include "troupe/kernels/random.hpp"
 
 namespace troupe::worker {
@@ -55,7 +55,7 @@ void check_checkpoint(const weight_table& table, const tensor_index& stored,
       if (copy->second.bytes != find_tensor(stored, table, original)->second.bytes) {
         reject(name, fmt::format("differs from {}, but tie_word_embeddings is true", original));
       }
-      checkpoint_files::release(copy->second.bytes);
+      model_files::release(copy->second.bytes);
       used.insert(copy->first);
     }
   }
@@ -117,7 +117,7 @@ void copy_part(kernels::backend& device, T* to, const tensor_part& part,
     device.upload(to, stored.bytes.data() + part.rows.first * row_bytes,
                   part.rows.count * row_bytes);
   }
-  checkpoint_files::release(stored.bytes);
+  model_files::release(stored.bytes);
 }
 
 /// Depends on the name alone, so every device and every rank agrees on it.
@@ -144,7 +144,7 @@ void invent_part(kernels::backend& device, bf16* to, const tensor_part& part) {
 
 kernels::memory load_weights(const weight_table& table, kernels::backend& device,
                              const weight_source& source) {
-  std::optional<checkpoint_files> files;
+  std::optional<model_files> files;
   if (source.format == load_format::safetensors) {
     check_checkpoint(table, files.emplace(source.folder).tensors(), source.folder);
   }

@@ -2,7 +2,7 @@
 
 #include "troupe/actors/worker/weights/weight_table.hpp"
 #include "troupe/kernels/backend.hpp"
-#include "troupe/protocol/worker_settings.hpp"
+#include "troupe/protocol/inner/worker_settings.hpp"
 
 namespace troupe::worker {
 

@@ -14,13 +14,13 @@ tensor_part tensor_part::row_run(std::int32_t first, std::int32_t count) const {
   return part;
 }
 
-tensor_part tensor_part::row_share(std::int32_t index, std::int32_t shares) const {
+tensor_part tensor_part::row_shard(std::int32_t index, std::int32_t shares) const {
   auto part = *this;
   part.rows = rows.share(index, shares);
   return part;
 }
 
-tensor_part tensor_part::column_share(std::int32_t index, std::int32_t shares) const {
+tensor_part tensor_part::column_shard(std::int32_t index, std::int32_t shares) const {
   auto part = *this;
   part.columns = columns.share(index, shares);
   return part;

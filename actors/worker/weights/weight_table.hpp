@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "troupe/kernels/tensor.hpp"
-#include "troupe/protocol/worker_settings.hpp"
+#include "troupe/protocol/inner/worker_settings.hpp"
 
 namespace troupe::worker {
 
@@ -37,12 +37,12 @@ struct tensor_part {
   tensor_part row_run(std::int32_t first, std::int32_t count) const;
 
   /// The `index`-th of `shares` equal runs of this part's rows, or of its columns.
-  tensor_part row_share(std::int32_t index, std::int32_t shares) const;
-  tensor_part column_share(std::int32_t index, std::int32_t shares) const;
+  tensor_part row_shard(std::int32_t index, std::int32_t shares) const;
+  tensor_part column_shard(std::int32_t index, std::int32_t shares) const;
 
-  tensor_part row_share(model_shard shard) const { return row_share(shard.rank, shard.ranks); }
-  tensor_part column_share(model_shard shard) const {
-    return column_share(shard.rank, shard.ranks);
+  tensor_part row_shard(model_shard shard) const { return row_shard(shard.rank, shard.ranks); }
+  tensor_part column_shard(model_shard shard) const {
+    return column_shard(shard.rank, shard.ranks);
   }
 
   std::int64_t elements() const { return std::int64_t{rows.count} * columns.count; }

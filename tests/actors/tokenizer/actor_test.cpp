@@ -7,7 +7,7 @@
 #include <malloc.h>
 
 #include "fixtures.hpp"
-#include "troupe/actors/tokenizer/spawn.hpp"
+#include "troupe/actors/tokenizer/tokenizer_actor.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "scripted_stream.hpp"
 #include "troupe/actors/tokenizer/jinja/notation.hpp"
-#include "troupe/config/python_json.hpp"
+#include "troupe/config/support/python_json.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "fixtures.hpp"
 #include "troupe/actors/tokenizer/text/tiktoken.hpp"
-#include "troupe/actors/tokenizer/text/utf8.hpp"
+#include "troupe/config/support/utf8.hpp"
 #include "troupe/tests/support/model_copy.hpp"
 
 namespace troupe::tokenizer::test {

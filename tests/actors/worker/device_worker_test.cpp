@@ -27,7 +27,7 @@ struct demo_worker {
   batch first_batch() const {
     return {.identity = binding.identity,
             .transfers = {state_clear{state_at(0)}},
-            .lanes = {{.sampling = {.temperature = 0, .seed = 0}, .output_logprobs = true}},
+            .seats = {{.sampling = {.temperature = 0, .seed = 0}, .output_logprobs = true}},
             .sequences = {{.tokens = {771, 40, 41, 42},
                            .pages = {page_at(20)},
                            .state = state_at(0),

@@ -1,6 +1,6 @@
 #include "troupe/actors/worker/models/dense_families.hpp"
 #include "troupe/actors/worker/models/kimi_linear_weights.hpp"
-#include "troupe/actors/worker/weights/checkpoint_files.hpp"
+#include "troupe/actors/worker/weights/model_files.hpp"
 #include "troupe/actors/worker/weights/weight_loader.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
@@ -120,7 +120,7 @@ BOOST_AUTO_TEST_CASE(a_tied_head_may_be_stored_only_as_a_copy) {
   model.replace("config.json", "\"tie_word_embeddings\": false", "\"tie_word_embeddings\": true");
   BOOST_TEST(fails_with("lm_head.weight differs from model.embed_tokens.weight", loading(model)));
 
-  const checkpoint_files files(testing::demo_model);
+  const model_files files(testing::demo_model);
   const auto head = files.tensors().at("lm_head.weight").bytes;
   const auto embedding = files.tensors().at("model.embed_tokens.weight").bytes;
   for (const auto& file : std::filesystem::directory_iterator(model.folder())) {
@@ -141,8 +141,8 @@ BOOST_AUTO_TEST_CASE(a_window_holds_the_values_of_the_whole) {
     kernels::matrix<const kernels::bf16> corner;
     weight_table table;
     table.add(all, {whole});
-    table.add(rows, {whole.row_share(1, 4)});
-    table.add(corner, {whole.row_share(1, 4).column_share(1, 2)});
+    table.add(rows, {whole.row_shard(1, 4)});
+    table.add(corner, {whole.row_shard(1, 4).column_shard(1, 2)});
     table.allow_unused("model.");
     const auto memory = load_weights(table, *device, {testing::demo_model, format});
     BOOST_TEST_REQUIRE(corner.rows == 256);

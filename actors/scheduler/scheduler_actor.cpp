@@ -1,0 +1,170 @@
+#include "troupe/actors/scheduler/scheduler_actor.hpp"
+
+#include <vector>
+
+#include "troupe/actors/scheduler/scheduler.hpp"
+
+namespace troupe {
+namespace {
+
+class scheduler_shell {
+public:
+  scheduler_shell(scheduler_actor::pointer self, const engine_options& options,
+                  cache_manager_actor cache_manager)
+      : self_(self), cache_manager_(std::move(cache_manager)), scheduler_(options) {}
+
+  scheduler_actor::behavior_type make_behavior() {
+    return {
+        [this](submit_sequences& submitted, step_output_sink& sink) {
+          sink_ = std::move(sink);
+          return submit(std::move(submitted.sequences));
+        },
+        [this](const drop_sequences& dropped) {
+          advance([&] { scheduler_.drop(dropped.sequences); });
+        },
+        [this](plan_next_step) { advance([&] { waking_ = false; }); },
+        [this](step_result& result) { advance([&] { scheduler_.on_result(std::move(result)); }); },
+        [this](pause_steps) -> caf::result<steps_paused> {
+          auto promise = pausing_ = self_->make_response_promise<steps_paused>();
+          advance([&] { paused_ = true; });
+          return promise;
+        },
+        [this](resume_steps) { advance([&] { paused_ = false; }); },
+        [this](get_stats) { return ask(stats_askers_); },
+        [this](flush_cache) { return ask(flush_askers_); },
+    };
+  }
+
+private:
+  template <class Answer>
+  using askers = std::vector<caf::typed_response_promise<Answer>>;
+
+  caf::result<sequences_queued> submit(std::vector<sequence_spec> sequences) {
+    try {
+      scheduler_.submit(std::move(sequences));
+    } catch (const std::exception& thrown) {
+      const error cause = to_error(thrown);
+      if (cause.code != errc::overloaded) {
+        quit(to_caf_error(cause));
+      }
+      return to_caf_error(cause);
+    }
+    if (!std::exchange(waking_, true)) {
+      compat::send(self_, scheduler_actor{self_}, plan_next_step{});
+    }
+    return sequences_queued{};
+  }
+
+  template <class Answer>
+  caf::result<Answer> ask(askers<Answer>& waiting) {
+    auto promise = self_->make_response_promise<Answer>();
+    waiting.push_back(promise);
+    answer_askers();
+    return promise;
+  }
+
+  /// Handles an event, and sends all that follows from it: the plan first, as the device waits.
+  template <class Event>
+  void advance(Event event) {
+    try {
+      event();
+      if (pausing_.pending() && !scheduler_.has_plan_out()) {
+        scheduler_.lose_workers();
+        pausing_.deliver(steps_paused{});
+      }
+      if (auto plan = paused_ ? std::nullopt : scheduler_.next_plan()) {
+        send(std::move(*plan));
+      }
+      if (auto output = scheduler_.take_output(); !output.sequences.empty()) {
+        compat::send(self_, sink_, std::move(output));
+      }
+      answer_askers();
+    } catch (const std::exception& thrown) {
+      quit(to_caf_error(to_error(thrown)));
+    }
+  }
+
+  void send(step_plan plan) {
+    compat::request(self_, cache_manager_, std::move(plan))
+        .then(
+            [this](step_planned& planned) {
+              advance([&] { scheduler_.on_planned(std::move(planned)); });
+            },
+            [this](const caf::error& cause) { quit(cause); });
+  }
+
+  /// A client that has seen its request end must find its memory released, so these questions go
+  /// to the cache manager behind the plan with that departure.
+  void answer_askers() {
+    if (!stats_askers_.empty() && !scheduler_.has_departures()) {
+      for (auto& asker : std::exchange(stats_askers_, {})) {
+        answer_stats(asker);
+      }
+    }
+    if (!flush_askers_.empty() && (scheduler_.is_busy() || scheduler_.is_empty())) {
+      for (auto& asker : std::exchange(flush_askers_, {})) {
+        answer_flush(asker);
+      }
+    }
+  }
+
+  void answer_stats(caf::typed_response_promise<engine_stats>& asker) {
+    auto stats = scheduler_.stats();
+    stats.restarting = paused_;
+    compat::request(self_, cache_manager_, get_stats{})
+        .then(
+            [asker, stats](const cache_stats& cache) mutable {
+              stats.cache = cache;
+              asker.deliver(stats);
+            },
+            [asker](const caf::error& cause) mutable { asker.deliver(cause); });
+  }
+
+  void answer_flush(caf::typed_response_promise<cache_flushed>& asker) {
+    if (paused_) {
+      asker.deliver(to_caf_error({errc::unavailable, "the workers are restarting"}));
+      return;
+    }
+    if (scheduler_.is_busy()) {
+      asker.deliver(
+          to_caf_error({errc::busy, "the cache cannot be flushed while requests run or wait"}));
+      return;
+    }
+    compat::request(self_, cache_manager_, flush_cache{})
+        .then([asker](cache_flushed flushed) mutable { asker.deliver(flushed); },
+              [asker](const caf::error& cause) mutable { asker.deliver(cause); });
+  }
+
+  void quit(const caf::error& reason) {
+    for (auto& asker : std::exchange(stats_askers_, {})) {
+      asker.deliver(reason);
+    }
+    for (auto& asker : std::exchange(flush_askers_, {})) {
+      asker.deliver(reason);
+    }
+    self_->quit(reason);
+  }
+
+  scheduler_actor::pointer self_;
+  cache_manager_actor cache_manager_;
+  step_output_sink sink_;
+  scheduling::scheduler scheduler_;
+  bool waking_ = false;  ///< A `plan_next_step` is in the mailbox.
+  bool paused_ = false;
+  caf::typed_response_promise<steps_paused> pausing_;  ///< Until the last plan is answered.
+  askers<engine_stats> stats_askers_;
+  askers<cache_flushed> flush_askers_;
+};
+
+}  // namespace
+
+scheduler_actor spawn_scheduler(caf::actor_system& system, const engine_options& options,
+                                cache_manager_actor cache_manager) {
+  if (options.detach_step_actors) {
+    return compat::spawn<scheduler_actor, scheduler_shell, caf::detached>(system, options,
+                                                                          std::move(cache_manager));
+  }
+  return compat::spawn<scheduler_actor, scheduler_shell>(system, options, std::move(cache_manager));
+}
+
+}  // namespace troupe

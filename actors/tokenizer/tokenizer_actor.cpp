@@ -1,0 +1,277 @@
+#include "troupe/actors/tokenizer/tokenizer_actor.hpp"
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <random>
+#include <set>
+#include <utility>
+
+#include "troupe/actors/tokenizer/helper_pool.hpp"
+#include "troupe/actors/tokenizer/request/sequence_specs.hpp"
+#include "troupe/actors/tokenizer/request/validation.hpp"
+#include "troupe/actors/tokenizer/stream/request_stream.hpp"
+#include "troupe/config/support/log.hpp"
+
+namespace troupe::tokenizer {
+namespace {
+
+/// A request is admitted (encoded, then queued by the scheduler) and then streams. Its id is that
+/// of its first sequence, and the others follow, so one ordered map finds both.
+class tokenizer_shell {
+public:
+  tokenizer_shell(tokenizer_actor::pointer self, engine_options options,
+                  std::shared_ptr<const model_tokenizer> model, scheduler_actor scheduler)
+      : self_(self),
+        options_(std::move(options)),
+        model_(std::move(model)),
+        scheduler_(std::move(scheduler)),
+        helpers_(self, model_, options_.max_queued_requests) {}
+
+  tokenizer_actor::behavior_type make_behavior() {
+    self_->set_exit_handler([this](const caf::exit_msg& exit) {
+      fail_all({errc::unavailable, "the engine is stopping"});
+      self_->quit(exit.reason);
+    });
+    return {
+        [this](const open_tokenizer& open) {
+          context_length_ = open.context_length;
+          return tokenizer_opened{model_->has_vocabulary(), model_->stop_tokens()};
+        },
+        [this](generate_request& request, const stream_sink& sink) {
+          return admit(std::move(request), sink);
+        },
+        [this](const acknowledge_deltas& read) {
+          update(streams_.find(read.request),
+                 [&](request_stream& stream) { stream.acknowledge(read.count, effects_); });
+        },
+        [this](const cancel_request& cancel) {
+          abort(cancel.request, {.reason = finish_reason::cancelled});
+        },
+        [this](tokenize_request& request) { return tokenize(std::move(request)); },
+        [this](detokenize_request& request) { return detokenize(std::move(request)); },
+        [this](const step_output& step) { read_step(step); },
+        [this](const fail_requests& fail) {
+          fail_all(fail.error);
+          self_->quit();
+        },
+    };
+  }
+
+private:
+  struct admission {
+    generate_request request;  ///< Its prompt has gone to be encoded.
+    stream_sink sink;
+    caf::typed_response_promise<generation_accepted> promise;
+    std::optional<encoded_prompt> prompt;  ///< Set once the scheduler has the sequences.
+  };
+
+  struct open_stream {
+    stream_sink sink;
+    std::unique_ptr<request_stream> stream;
+  };
+
+  using stream_map = std::map<request_id, open_stream>;
+
+  caf::typed_response_promise<generation_accepted> admit(generate_request request,
+                                                         const stream_sink& sink) {
+    auto promise = self_->make_response_promise<generation_accepted>();
+    try {
+      if (context_length_ == 0) {
+        throw failure(errc::unavailable, "the engine is starting");
+      }
+      if (!sink) {
+        throw failure(errc::invalid_request, "the request has no actor to stream to");
+      }
+      check_parameters(request, options_, model_->vocab_size(), model_->has_vocabulary());
+    } catch (const failure& refusal) {
+      promise.deliver(to_caf_error(refusal.to_error()));
+      return promise;
+    }
+    const request_id id(std::exchange(next_id_, next_id_ + request.samples));
+    if (!request.sampling.seed) {
+      request.sampling.seed = seeds_();
+    }
+    encode_prompt work{std::exchange(request.prompt, {}), encoding_limit(context_length_)};
+    admissions_.emplace(id, admission{std::move(request), sink, promise});
+    requests_of(sink).insert(id);
+    helpers_.run(
+        id.value(), std::move(work), [this, id](encoded_prompt& prompt) { submit(id, prompt); },
+        [this, id](const error& cause) { refuse(id, cause); });
+    return promise;
+  }
+
+  void submit(request_id id, encoded_prompt& prompt) {
+    auto& entry = admissions_.at(id);
+    submit_sequences submission;
+    try {
+      const auto max_tokens = fit_to_context(entry.request.stop, context_length_, prompt);
+      submission.sequences =
+          make_sequence_specs(entry.request, prompt, max_tokens, sequence_id(id.value()), *model_);
+    } catch (const std::exception& thrown) {
+      refuse(id, to_error(thrown));
+      return;
+    }
+    entry.prompt = std::move(prompt);
+    compat::request(self_, scheduler_, std::move(submission),
+                    caf::actor_cast<step_output_sink>(self_))
+        .then([this, id](const sequences_queued&) { accept(id); },
+              [this, id](const caf::error& cause) { refuse(id, from_caf_error(cause)); });
+  }
+
+  void accept(request_id id) {
+    const auto entry = admissions_.extract(id);
+    if (!entry) {
+      return;
+    }
+    auto& [request, sink, promise, prompt] = entry.mapped();
+    generation_accepted accepted{id, static_cast<std::int32_t>(prompt->tokens.size())};
+    if (request.echo_prompt) {
+      for (const auto token : prompt->tokens) {
+        accepted.prompt.push_back(model_->spell(token));
+      }
+    }
+    auto stream = std::make_unique<request_stream>(id, sequence_id(id.value()), request, *prompt,
+                                                   *model_, options_.max_unread_tokens);
+    streams_.emplace(id, open_stream{sink, std::move(stream)});
+    promise.deliver(std::move(accepted));
+  }
+
+  /// Ends a request that is being admitted. Any other id is ignored.
+  void refuse(request_id id, const error& cause) {
+    if (const auto entry = admissions_.extract(id)) {
+      helpers_.cancel(id.value());
+      sinks_.at(entry.mapped().sink.address()).erase(id);
+      entry.mapped().promise.deliver(to_caf_error(cause));
+    }
+  }
+
+  void read_step(const step_output& step) {
+    for (const auto& output : step.sequences) {
+      const auto after = streams_.upper_bound(request_id(output.id.value()));
+      if (after == streams_.begin() || !std::prev(after)->second.stream->owns(output.id)) {
+        continue;
+      }
+      update(std::prev(after), [&](request_stream& stream) { stream.read(output, effects_); });
+    }
+    send_drops();
+  }
+
+  void abort(request_id id, const generation_end& end) {
+    update(streams_.find(id), [&](request_stream& stream) { stream.abort(end, effects_); });
+    send_drops();
+  }
+
+  /// Applies an event to a stream, if it is still open, and sends the deltas that result.
+  template <class Event>
+  void update(stream_map::iterator entry, Event event) {
+    if (entry == streams_.end()) {
+      return;
+    }
+    const auto& [sink, stream] = entry->second;
+    try {
+      event(*stream);
+    } catch (const std::exception& thrown) {
+      stream->abort({.reason = finish_reason::failed, .error = to_error(thrown)}, effects_);
+    }
+    for (auto& delta : effects_.deltas) {
+      compat::send(self_, sink, std::move(delta));
+    }
+    effects_.deltas.clear();
+    if (stream->closed()) {
+      sinks_.at(sink.address()).erase(entry->first);
+      streams_.erase(entry);
+    }
+  }
+
+  void send_drops() {
+    if (!effects_.dropped.empty()) {
+      compat::send(self_, scheduler_, drop_sequences{std::exchange(effects_.dropped, {})});
+    }
+  }
+
+  /// A sink is watched once, however many requests it makes, and is not kept alive between them.
+  std::set<request_id>& requests_of(const stream_sink& sink) {
+    const auto [entry, is_new] = sinks_.try_emplace(sink.address());
+    if (is_new) {
+      monitors_.watch(self_, sink,
+                      [this, address = sink.address()](const caf::error&) { forget(address); });
+    }
+    return entry->second;
+  }
+
+  void forget(const caf::actor_addr& sink) {
+    for (const auto id : std::set(sinks_.at(sink))) {
+      if (const auto entry = admissions_.find(id);
+          entry != admissions_.end() && entry->second.prompt) {
+        for (std::int32_t sample = 0; sample < entry->second.request.samples; ++sample) {
+          effects_.dropped.emplace_back(id.value() + sample);
+        }
+      }
+      refuse(id, {errc::unavailable, "the actor that was to receive the stream has ended"});
+      abort(id, {.reason = finish_reason::cancelled});
+    }
+    sinks_.erase(sink);
+  }
+
+  void fail_all(const error& cause) {
+    helpers_.fail_all(cause);
+    while (!admissions_.empty()) {
+      refuse(admissions_.begin()->first, cause);
+    }
+    while (!streams_.empty()) {
+      abort(streams_.begin()->first, {.reason = finish_reason::failed, .error = cause});
+    }
+  }
+
+  caf::typed_response_promise<tokenized> tokenize(tokenize_request request) {
+    auto promise = self_->make_response_promise<tokenized>();
+    helpers_.run(
+        next_id_++, encode_prompt{std::move(request.prompt)},
+        [promise](encoded_prompt& prompt) mutable {
+          promise.deliver(tokenized{std::move(prompt.tokens)});
+        },
+        [promise](const error& cause) mutable { promise.deliver(to_caf_error(cause)); });
+    return promise;
+  }
+
+  caf::typed_response_promise<detokenized> detokenize(detokenize_request request) {
+    auto promise = self_->make_response_promise<detokenized>();
+    helpers_.run(
+        next_id_++, std::move(request),
+        [promise](detokenized& text) mutable { promise.deliver(std::move(text)); },
+        [promise](const error& cause) mutable { promise.deliver(to_caf_error(cause)); });
+    return promise;
+  }
+
+  tokenizer_actor::pointer self_;
+  engine_options options_;
+  std::shared_ptr<const model_tokenizer> model_;
+  scheduler_actor scheduler_;
+  helper_pool helpers_;
+  compat::monitors monitors_;
+  std::int32_t context_length_ = 0;  ///< 0 until `open_tokenizer`.
+  std::uint64_t next_id_ = 1;        ///< Of requests, sequences and helpers' jobs.
+  std::mt19937_64 seeds_{std::random_device()()};
+  std::map<request_id, admission> admissions_;
+  stream_map streams_;
+  std::map<caf::actor_addr, std::set<request_id>> sinks_;
+  stream_effects effects_;  ///< Empty between messages.
+};
+
+}  // namespace
+}  // namespace troupe::tokenizer
+
+namespace troupe {
+
+tokenizer_actor spawn_tokenizer(caf::actor_system& system, const engine_options& options,
+                                const model_config& model, scheduler_actor scheduler) {
+  auto loaded = std::make_shared<const tokenizer::model_tokenizer>(options, model);
+  if (loaded->has_unknown_call_format()) {
+    log::warning("the chat template's format for tool calls is not supported: they stay content");
+  }
+  return compat::spawn<tokenizer_actor, tokenizer::tokenizer_shell>(
+      system, options, std::move(loaded), std::move(scheduler));
+}
+
+}  // namespace troupe

@@ -1,0 +1,99 @@
+#include "troupe/actors/worker/weights/model_files.hpp"
+
+#include <cstdio>
+#include <set>
+
+#include <fmt/core.h>
+#include <simdjson.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "troupe/protocol/error.hpp"
+
+namespace troupe::worker {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* index_name = "model.safetensors.index.json";
+constexpr const char* single_name = "model.safetensors";
+
+[[noreturn]] void reject(const fs::path& file, std::string_view problem) {
+  throw failure(errc::invalid_model, fmt::format("{} {}", file.string(), problem));
+}
+
+[[noreturn]] void reject_unreadable(const fs::path& file) {
+  reject(file, "cannot be read: " + std::generic_category().message(errno));
+}
+
+std::set<std::string> read_shard_names(const fs::path& index) {
+  simdjson::dom::parser parser;
+  simdjson::dom::object weight_map;
+  if (parser.load(index.string())["weight_map"].get(weight_map) != simdjson::SUCCESS) {
+    reject(index, "is not JSON with a weight_map");
+  }
+  std::set<std::string> shards;
+  for (const auto entry : weight_map) {
+    std::string_view shard;
+    if (entry.value.get(shard) != simdjson::SUCCESS || shard.find('/') != std::string_view::npos) {
+      reject(index, fmt::format("does not map {} to a file in its own folder", entry.key));
+    }
+    shards.emplace(shard);
+  }
+  return shards;
+}
+
+}  // namespace
+
+model_files::model_files(const fs::path& folder) {
+  if (const auto index = folder / index_name; fs::exists(index)) {
+    for (const auto& shard : read_shard_names(index)) {
+      add(folder / shard);
+    }
+  } else if (const auto single = folder / single_name; fs::exists(single)) {
+    add(single);
+  } else {
+    reject(folder,
+           "has neither model.safetensors nor model.safetensors.index.json; "
+           "the load format dummy runs without weights");
+  }
+}
+
+bool model_files::exist_in(const fs::path& folder) {
+  return fs::exists(folder / index_name) || fs::exists(folder / single_name);
+}
+
+void model_files::add(const fs::path& file) {
+  if (!fs::is_regular_file(file)) {
+    reject(file, "is missing");
+  }
+  const auto close = [](std::FILE* opened) { std::fclose(opened); };
+  const std::unique_ptr<std::FILE, decltype(close)> stream(std::fopen(file.c_str(), "rbe"));
+  if (!stream) {
+    reject_unreadable(file);
+  }
+  const auto size = fs::file_size(file);
+  if (size == 0) {
+    reject(file, "is empty");
+  }
+  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, fileno(stream.get()), 0);
+  if (address == MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr)
+    reject_unreadable(file);
+  }
+  mappings_.emplace_back(address, [size](void* mapped) { munmap(mapped, size); });
+  madvise(address, size, MADV_SEQUENTIAL);
+
+  auto found = parse_safetensors({static_cast<const char*>(address), size}, file.string());
+  tensors_.merge(found);
+  if (!found.empty()) {
+    reject(file, fmt::format("holds {}, which another shard holds too", found.begin()->first));
+  }
+}
+
+void model_files::release(std::string_view bytes) {
+  const auto page_size = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
+  const auto into_page = reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size;
+  madvise(const_cast<char*>(bytes.data()) - into_page, bytes.size() + into_page, MADV_DONTNEED);
+}
+
+}  // namespace troupe::worker

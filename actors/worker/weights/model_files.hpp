@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "troupe/actors/worker/weights/safetensors.hpp"
+
+namespace troupe::worker {
+
+/// The weight files of a checkpoint folder, mapped into memory: the shards that
+/// model.safetensors.index.json names, or else model.safetensors.
+class model_files {
+public:
+  explicit model_files(const std::filesystem::path& folder);
+
+  static bool exist_in(const std::filesystem::path& folder);
+
+  const tensor_index& tensors() const { return tensors_; }
+
+  /// Takes bytes that have been copied out of the resident set. They stay readable.
+  static void release(std::string_view bytes);
+
+private:
+  void add(const std::filesystem::path& file);
+
+  std::vector<std::shared_ptr<void>> mappings_;
+  tensor_index tensors_;
+};
+
+}  // namespace troupe::worker

@@ -1,0 +1,203 @@
+// Matrix products: our own kernel for a few tokens, and cuBLASLt for more.
+//
+// With a few tokens the time is that of reading the weights, plus each moment in which memory is
+// idle. So a block asks for all of its weights at once, before its inputs exist, and takes only a
+// few rows of them: as blocks end, the next ones keep memory busy, also those of later kernels.
+#include <algorithm>
+
+#include "troupe/kernels/cuda/cuda_backend.hpp"
+#include "troupe/kernels/cuda/launch.cuh"
+#include "troupe/kernels/cuda/linear/blas.hpp"
+#include "troupe/kernels/cuda/warp.cuh"
+
+namespace troupe::kernels::cuda {
+namespace {
+
+constexpr int max_tokens = 8;
+/// Few threads with few registers each, so that waiting blocks leave room for the running kernels.
+constexpr int warps = 4;
+constexpr int threads = warps * warp_size;
+constexpr int resident_tiles = 12;
+/// Three such blocks fit a Hopper multiprocessor, and one fits any other.
+constexpr int max_shared_bytes = 74 * 1024;
+
+/// The rows of weights in one `mma`, as its right operand. The tokens are the left one.
+constexpr int tile_rows = 8;
+/// The inputs that a warp takes at once: 16 bytes for each lane of a quad. Terms may be summed in
+/// any order, so a lane feeds `mma` its values as they lie.
+constexpr int chunk_inputs = 4 * row_alignment;
+
+/// An odd number of chunks, so that two rows read together use different banks.
+constexpr int pitch_for(int inputs) {
+  return (ceil_div(inputs, chunk_inputs) | 1) * chunk_inputs;
+}
+
+/// Weights are read once in a step, so they should displace nothing else from the L2 cache.
+__device__ void copy_weights_async(bf16* to, const bf16* from) {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+      "l"(from), "l"(policy)
+      : "memory");
+}
+
+__device__ uint4 load_or_zeros(const bf16* from, bool exists) {
+  return exists ? *reinterpret_cast<const uint4*>(from) : uint4{};
+}
+
+__device__ void store(float* to, float value) {
+  *to = value;
+}
+
+__device__ void store(bf16* to, float value) {
+  *to = narrow(value);
+}
+
+/// One block's outputs. Shared memory holds a range of columns of its weights, and below them the
+/// same range of the tokens; the warps split that range.
+template <int Tiles>
+class block_product {
+public:
+  static constexpr int rows = Tiles * tile_rows;
+  using warp_sums = float[warps][max_tokens][rows];
+
+  __device__ block_product(void* shared, int pitch)
+      : staged_(static_cast<bf16*>(shared)), pitch_(pitch) {}
+
+  /// Beyond the last row, that row again: its sums are not written.
+  __device__ void request_weights(matrix<const bf16> weight) const {
+    for (int row = warp(); row < rows; row += warps) {
+      const bf16* const from = weight.row(min(first_row() + row, weight.rows - 1));
+      for (int at = lane() * row_alignment; at < weight.columns; at += warp_size * row_alignment) {
+        copy_weights_async(staged_ + row * pitch_ + at, from + at);
+      }
+    }
+  }
+
+  __device__ void add_products(matrix<const bf16> in) {
+    for (int token = 0; token < in.rows; ++token) {
+      for (int at = threadIdx.x * row_alignment; at < in.columns; at += threads * row_alignment) {
+        copy_async(staged_ + (rows + token) * pitch_ + at, in.row(token) + at);
+      }
+    }
+    commit_copies();
+    await_copies<0>();
+    __syncthreads();
+#pragma unroll 4
+    for (int chunk = warp() * chunk_inputs; chunk < in.columns; chunk += warps * chunk_inputs) {
+      const int at = chunk + lane() % 4 * row_alignment;
+      const bool exists = at < in.columns;
+      const bf16* const own = staged_ + quad() * pitch_ + at;
+      const uint4 input = load_or_zeros(own + rows * pitch_, exists && quad() < in.rows);
+#pragma unroll
+      for (int tile = 0; tile < Tiles; ++tile) {
+        const uint4 weight = load_or_zeros(own + tile * tile_rows * pitch_, exists);
+        mma(sums_[tile][0], {input.x, 0, input.y, 0}, weight.x, weight.y);
+        mma(sums_[tile][1], {input.z, 0, input.w, 0}, weight.z, weight.w);
+      }
+    }
+    __syncthreads();
+  }
+
+  template <class Out>
+  __device__ void write(matrix<Out> out) const {
+    static_assert(max_tokens * rows <= threads);
+    auto& of_warp = *reinterpret_cast<warp_sums*>(staged_);
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      float* const pair = &of_warp[warp()][quad()][tile * tile_rows + lane() % 4 * 2];
+      pair[0] = sums_[tile][0][0] + sums_[tile][1][0];
+      pair[1] = sums_[tile][0][1] + sums_[tile][1][1];
+    }
+    __syncthreads();
+    const int token = threadIdx.x / rows;
+    const int row = threadIdx.x % rows;
+    if (token < out.rows && first_row() + row < out.columns) {
+      float total = 0;
+#pragma unroll
+      for (const auto& sums : of_warp) {
+        total += sums[token][row];
+      }
+      store(out.row(token) + first_row() + row, total);
+    }
+  }
+
+private:
+  __device__ static int warp() {
+    return threadIdx.x / warp_size;
+  }
+  __device__ static int lane() {
+    return threadIdx.x % warp_size;
+  }
+  __device__ static int quad() {
+    return lane() / 4;
+  }
+  __device__ static int first_row() {
+    return blockIdx.x * rows;
+  }
+
+  bf16* staged_;
+  int pitch_;
+  float sums_[Tiles][2][4] = {};  ///< Two for each tile, so that no `mma` waits for the last.
+};
+
+/// Rows too long for shared memory are taken `piece` inputs at a time.
+template <class Out, int Tiles>
+__global__ void __launch_bounds__(threads, resident_tiles / Tiles)
+    stream_weights(const linear_op<Out> op, int piece) {
+  extern __shared__ uint4 shared[];
+  allow_next_kernel();
+  block_product<Tiles> product(shared, pitch_for(piece));
+  for (int first = 0; first < op.in.columns; first += piece) {
+    const int count = min(piece, op.in.columns - first);
+    product.request_weights(op.weight.column_range(first, count));
+    if (first == 0) {
+      await_inputs();
+    }
+    product.add_products(op.in.column_range(first, count));
+  }
+  product.write(op.out);
+}
+
+template <int Tiles, class Out>
+void launch_streaming(const context& on, const linear_op<Out>& op) {
+  using product = block_product<Tiles>;
+  const int column_bytes = (product::rows + op.in.rows) * static_cast<int>(sizeof(bf16));
+  // One is spare, for the pitch.
+  const int most_chunks = max_shared_bytes / column_bytes / chunk_inputs - 1;
+  const int chunks = ceil_div(op.in.columns, chunk_inputs);
+  const int piece = ceil_div(chunks, ceil_div(chunks, most_chunks)) * chunk_inputs;
+  const auto shared_bytes =
+      std::max<std::size_t>(column_bytes * pitch_for(piece), sizeof(typename product::warp_sums));
+  launch(on, stream_weights<Out, Tiles>,
+         {dim3(ceil_div(op.out.columns, product::rows)), threads, shared_bytes}, op, piece);
+}
+
+template <class Out>
+void multiply(const context& on, blas& library, const linear_op<Out>& op) {
+  if (op.out.empty()) {
+    return;
+  }
+  TROUPE_ENSURE(op.in.columns > 0 && op.in.columns % row_alignment == 0);
+  // Every block reads all the tokens, so more tokens call for fewer and taller blocks.
+  if (op.in.rows <= 2) {
+    launch_streaming<1>(on, op);
+  } else if (op.in.rows <= max_tokens) {
+    launch_streaming<2>(on, op);
+  } else {
+    library.multiply(op.out, op.in, op.weight);
+  }
+}
+
+}  // namespace
+
+void cuda_backend::linear(const linear_op<bf16>& op) {
+  multiply(context_, *blas_, op);
+}
+
+void cuda_backend::logits(const linear_op<float>& op) {
+  multiply(context_, *blas_, op);
+}
+
+}  // namespace troupe::kernels::cuda

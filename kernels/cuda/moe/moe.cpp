@@ -1,0 +1,56 @@
+#include "troupe/kernels/cuda/cuda_backend.hpp"
+#include "troupe/kernels/cuda/moe/stages.hpp"
+
+namespace troupe::kernels::cuda {
+namespace {
+
+moe_scratch lay_out(scratch_layout& layout, const moe_shape& shape, std::int32_t tokens) {
+  const auto rows = std::int64_t{tokens} * active_experts(shape);
+  const auto tiles =
+      most_moe_tiles(shape, tokens, std::min(moe_tile_height, hopper::moe_tile_height));
+  return {
+      .logits = layout.take<float>(std::int64_t{moe_max_router_splits} * tokens * shape.routed),
+      .picks = layout.take<moe_pick>(rows),
+      .tokens = layout.take<std::int32_t>(std::int64_t{tokens} * all_experts(shape)),
+      .first_rows = layout.take<std::int32_t>(all_experts(shape)),
+      .tiles = layout.take<moe_tile>(tiles),
+      .tile_count = layout.take<std::int32_t>(1),
+      .next_ticket = layout.take<std::int32_t>(1),
+      .finished_parts = layout.take<std::int32_t>(tiles),
+      .activations = layout.take<bf16>(rows * shape.inner),
+      .outputs = layout.take<bf16>(rows * shape.hidden),
+  };
+}
+
+}  // namespace
+
+void cuda_backend::reserve_moe(const moe_shape& shape) {
+  TROUPE_ENSURE(shape.top_k > 0 && shape.top_k <= shape.routed);
+  TROUPE_ENSURE(shape.routed <= moe_max_experts && active_experts(shape) <= moe_max_active_experts);
+  TROUPE_ENSURE(shape.hidden % row_alignment == 0 && shape.inner % row_alignment == 0);
+  scratch_layout measure;
+  lay_out(measure, shape, context_.limits().tokens);
+  context_.reserve_scratch(measure.bytes());
+}
+
+void cuda_backend::moe(const moe_op& op) {
+  if (op.in.empty()) {
+    return;
+  }
+  auto layout = context_.scratch();
+  const auto scratch = lay_out(layout, op.weights.shape, op.in.rows);
+  if (has_few_tokens(op)) {
+    run_few_tokens(context_, op, scratch.activations);
+    return;
+  }
+  if (context_.hopper()) {
+    route_tokens(context_, *blas_, op, scratch, hopper::moe_tile_height);
+    hopper::run_experts(context_, op, scratch);
+  } else {
+    route_tokens(context_, *blas_, op, scratch, moe_tile_height);
+    run_experts(context_, op, scratch);
+  }
+  combine_experts(context_, op, scratch);
+}
+
+}  // namespace troupe::kernels::cuda

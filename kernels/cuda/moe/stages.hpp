@@ -1,0 +1,78 @@
+// The stages of the mixture of experts, and the scratch memory through which they talk.
+//
+// A batch is routed, its picks are sorted by expert, each expert multiplies its rows, and each
+// token's rows are combined. Sorting moves only indices: the first product gathers its input.
+#pragma once
+
+#include <algorithm>
+
+#include "troupe/kernels/cuda/context.hpp"
+#include "troupe/kernels/cuda/linear/blas.hpp"
+
+namespace troupe::kernels::cuda {
+
+struct moe_pick {
+  std::int32_t expert;
+  std::int32_t rank;  ///< Among the expert's tokens. It varies from run to run; results do not.
+  float weight;
+};
+
+/// Consecutive ranks of one expert.
+struct alignas(16) moe_tile {
+  std::int32_t expert;
+  std::int32_t first_rank;
+  std::int32_t first_row;  ///< Among the rows sorted by expert.
+  std::int32_t rows;
+};
+
+/// `experts` and `active` count the shared experts too.
+struct moe_scratch {
+  float* logits;             ///< [splits, tokens, routed], to be summed over the splits
+  moe_pick* picks;           ///< [tokens, active]
+  std::int32_t* tokens;      ///< [experts, tokens]: the token of each rank
+  std::int32_t* first_rows;  ///< [experts]
+  moe_tile* tiles;
+  std::int32_t* tile_count;
+  std::int32_t* next_ticket;     ///< Starts at zero.
+  std::int32_t* finished_parts;  ///< [tiles]. Starts at zero.
+  bf16* activations;             ///< [tokens * active, inner]
+  bf16* outputs;                 ///< [tokens * active, hidden]
+};
+
+constexpr std::int32_t all_experts(const moe_shape& shape) {
+  return shape.routed + shape.shared;
+}
+
+constexpr std::int32_t active_experts(const moe_shape& shape) {
+  return shape.top_k + shape.shared;
+}
+
+/// The most tiles of up to `height` rows that a batch can need.
+constexpr std::int32_t most_moe_tiles(const moe_shape& shape, std::int32_t tokens,
+                                      std::int32_t height) {
+  const auto rows = tokens * active_experts(shape);
+  return rows / height + std::min(rows, all_experts(shape));
+}
+
+/// The most parts into which the router's sums are split, so that a small batch fills the device.
+inline constexpr std::int32_t moe_max_router_splits = 12;
+
+/// Fills `scratch` up to the activations, with tiles of up to `height` rows, a multiple of 8.
+void route_tokens(const context& on, blas& library, const moe_op& op, const moe_scratch& scratch,
+                  std::int32_t height);
+
+inline constexpr std::int32_t moe_tile_height = 128;
+void run_experts(const context& on, const moe_op& op, const moe_scratch& scratch);
+
+namespace hopper {
+inline constexpr std::int32_t moe_tile_height = 160;
+void run_experts(const context& on, const moe_op& op, const moe_scratch& scratch);
+}  // namespace hopper
+
+void combine_experts(const context& on, const moe_op& op, const moe_scratch& scratch);
+
+/// The smallest batches skip all those stages: one kernel does the whole operation.
+bool has_few_tokens(const moe_op& op);
+void run_few_tokens(const context& on, const moe_op& op, bf16* activations);
+
+}  // namespace troupe::kernels::cuda

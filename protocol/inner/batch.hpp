@@ -1,0 +1,136 @@
+// What workers are told and what they answer. Pool entries appear here by physical id only.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "troupe/protocol/geometry.hpp"
+#include "troupe/protocol/inner/ids.hpp"
+#include "troupe/protocol/sampling.hpp"
+
+namespace troupe {
+
+/// Batches that a worker may hold at once: one running, and one queued behind it.
+inline constexpr std::int32_t max_steps_in_flight = 2;
+/// Checkpoints that one batch may write, over all of its sequences.
+inline constexpr std::int32_t max_batch_checkpoints = 256;
+
+struct load_model {};
+
+struct worker_report {
+  cache_geometry geometry;
+  std::int64_t free_bytes = 0;       ///< The most that the pool can take.
+  std::int64_t suggested_bytes = 0;  ///< What it takes if the user names no size.
+  std::string device;
+  std::string device_name;
+};
+
+/// Whose physical ids a worker accepts. A restart raises the epoch.
+struct pool_identity {
+  translator_id translator;
+  std::uint32_t epoch = 0;
+
+  friend bool operator==(const pool_identity&, const pool_identity&) = default;
+};
+
+struct bind_worker {
+  pool_identity identity;
+  cache_geometry geometry;
+  std::int64_t pool_bytes = 0;
+  bool reports_results = false;  ///< True for the first worker only.
+};
+
+struct worker_bound {};
+
+struct page_copy {
+  physical_page from;
+  physical_page to;
+};
+
+struct state_copy {
+  physical_state from;
+  physical_state to;
+};
+
+struct state_clear {
+  physical_state state;
+};
+
+/// A move is a copy whose source is then free. Source and destination never overlap.
+using pool_transfer = std::variant<page_copy, state_copy, state_clear>;
+
+/// Gives a seat to a sequence: all that a worker keeps for it, rebuilt from its tokens.
+struct seat_setup {
+  seat_id seat;
+  sampling_params sampling;  ///< Its seed is set.
+  bool output_logprobs = false;
+  std::int32_t top_logprobs = 0;
+  /// `banned_tokens` are not sampled for positions below this.
+  std::int32_t banned_until = 0;
+  std::vector<token_id> banned_tokens;
+  /// Only with penalties: the prompt, then what was generated before a preemption.
+  std::vector<token_id> history;
+  std::int32_t prompt_tokens = 0;
+};
+
+struct checkpoint_write {
+  std::int32_t length = 0;  ///< The state after this many tokens of the sequence.
+  physical_state state;
+};
+
+/// One sequence's share of a step: positions [position, position + length()).
+struct batch_sequence {
+  sequence_id id;
+  seat_id seat;
+  std::int32_t position = 0;
+  /// Empty for one token that only the device knows yet: the last that this seat sampled.
+  std::vector<token_id> tokens;
+  std::vector<physical_page> pages;     ///< Covers [0, end()).
+  std::optional<physical_state> state;  ///< Advanced in place. Unset if the model has none.
+  /// Ascending, each within (position, end()].
+  std::vector<checkpoint_write> checkpoints;
+  /// Scores `scored_tokens[i]` as the successor of position `scored_from + i` of this share.
+  std::int32_t scored_from = 0;
+  std::vector<token_id> scored_tokens;
+  bool sample = false;  ///< Draws the token for position end().
+
+  std::int32_t length() const {
+    return tokens.empty() ? 1 : static_cast<std::int32_t>(tokens.size());
+  }
+  std::int32_t end() const { return position + length(); }
+};
+
+/// Runs in this order: transfers (one after another), seat set-ups, the forward pass. It holds at
+/// most `chunked_prefill_size` tokens, decodes included. A batch of transfers alone is answered
+/// too.
+struct batch {
+  pool_identity identity;
+  std::uint64_t serial = 0;  ///< Counts this binding's batches from 0, without gaps.
+  std::uint64_t step = 0;    ///< The plan's number, echoed in the result.
+  std::vector<pool_transfer> transfers;
+  std::vector<seat_setup> seats;
+  std::vector<batch_sequence> sequences;
+};
+
+struct sequence_result {
+  sequence_id id;
+  std::optional<token_id> token;
+  std::optional<token_score> score;
+  std::vector<token_score> prompt_scores;
+  bool not_finite = false;  ///< The logits held NaN or infinity, so nothing above is set.
+};
+
+struct step_result {
+  std::uint64_t step = 0;
+  std::vector<sequence_result> sequences;  ///< In the batch's order, one for each.
+  std::int64_t device_us = 0;
+  float experts_per_layer = 0;
+};
+
+/// From a worker's device to the worker itself: a batch has run.
+struct device_signal {};
+
+}  // namespace troupe

@@ -1,0 +1,107 @@
+// Between the scheduler and the cache manager. No pool index appears here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "troupe/protocol/inner/batch.hpp"
+#include "troupe/protocol/inner/sequence.hpp"
+
+namespace troupe {
+
+/// Has the workers load the model, sizes the pool by their smallest report, and binds them. Sent
+/// again with new workers, it forgets the cache and all sequences, and raises the epoch.
+struct open_pool {};
+
+struct pool_opened {
+  worker_report worker;  ///< The first worker's.
+  std::int64_t pool_bytes = 0;
+  std::int32_t max_sequence_tokens = 0;  ///< The longest sequence that can finish alone.
+};
+
+/// From the scheduler to itself, behind the submissions in its mailbox, so that they share a step.
+struct plan_next_step {};
+
+/// The context at which attention about doubles the cost of a prompt token.
+inline constexpr double attention_parity_tokens = 32768;
+
+/// The work of one prompt token at `position`, in units of a token without context.
+constexpr double token_work(std::int32_t position) {
+  return 1 + position / attention_parity_tokens;
+}
+
+/// Tells the cache manager of a sequence, so that later plans need only its id. Allocates nothing.
+struct arrival {
+  sequence_id id;
+  std::vector<token_id> tokens;  ///< The prompt, then what was generated before a preemption.
+  std::int32_t prompt_tokens = 0;
+  std::int32_t max_tokens = 0;  ///< The most that will ever follow the prompt.
+  std::vector<std::int32_t> boundaries;
+  std::string cache_salt;
+  /// The first position whose successor in the prompt is still to be scored. No hit passes it.
+  std::optional<std::int32_t> score_from;
+  bool resumed = false;
+  seat_setup sampler;  ///< Without its seat and history, which admission fills in.
+};
+
+struct sampled_token {
+  sequence_id id;
+  token_id token = 0;
+};
+
+enum class departure_reason : std::uint8_t {
+  ended,      ///< What it computed is cached.
+  preempted,  ///< The same, and it will arrive again.
+  failed,     ///< What it computed is discarded.
+};
+
+/// Unless the sequence failed, every token that it has consumed was reported by now.
+struct departure {
+  sequence_id id;
+  departure_reason reason = departure_reason::ended;
+};
+
+/// Carried out in the order of its fields. One without candidates only keeps the books.
+struct step_plan {
+  std::uint64_t step = 0;
+  std::vector<sampled_token> sampled;
+  std::vector<departure> departures;
+  std::vector<arrival> arrivals;
+  std::vector<sequence_id> decodes;   ///< One token each, oldest first.
+  std::vector<sequence_id> prefills;  ///< Running and waiting ones, most urgent first.
+  std::int32_t token_budget = 0;
+  std::optional<double> work_budget;  ///< Bounds the prefills' `token_work`.
+};
+
+/// What the cache holds of an arrival at present.
+struct expected_hit {
+  sequence_id id;
+  std::int32_t tokens = 0;
+};
+
+struct admission {
+  sequence_id id;
+  std::int32_t cached_tokens = 0;
+  std::int32_t matched_tokens = 0;
+};
+
+/// Positions [position, position + length) of a sequence.
+struct planned_span {
+  sequence_id id;
+  std::int32_t position = 0;
+  std::int32_t length = 0;
+};
+
+struct step_planned {
+  std::uint64_t step = 0;
+  std::vector<expected_hit> expected_hits;
+  std::vector<sequence_id> too_long;  ///< Arrivals that could not finish alone, and never run.
+  std::vector<admission> admissions;
+  std::vector<planned_span> spans;   ///< In the batch's order. Without any, no batch was sent.
+  std::vector<sequence_id> stalled;  ///< Decodes that found no room for their next page.
+  bool pool_full = false;            ///< A candidate found no room.
+};
+
+}  // namespace troupe

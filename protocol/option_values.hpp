@@ -1,0 +1,12 @@
+// The values of those engine options that name one choice of several.
+#pragma once
+
+#include <cstdint>
+
+namespace troupe {
+
+enum class device_kind : std::uint8_t { automatic, cpu, cuda };
+enum class mla_path : std::uint8_t { automatic, absorbed, one_shot, chunked_prefix };
+enum class load_format : std::uint8_t { safetensors, dummy };
+
+}  // namespace troupe

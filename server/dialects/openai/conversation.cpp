@@ -1,0 +1,145 @@
+#include "troupe/server/dialects/openai/conversation.hpp"
+
+#include <fmt/core.h>
+
+#include "troupe/server/dialects/fields.hpp"
+
+namespace troupe::server {
+namespace {
+
+chat_message read_message(const json::value& item, const parse_context& context) {
+  item.expect(json::kind::object);
+  refuse_unsupported(item, {"function_call", "audio"});
+  chat_message message;
+  message.role = read_role(item["role"]);
+  if (const auto content = item["content"]; content || message.role == "user") {
+    message.content = read_content(content, context);
+  }
+  message.name = item["name"].string_or("");
+  message.reasoning = item["reasoning_content"].string_or(
+      item["reasoning"].is(json::kind::string) ? item["reasoning"].string() : "");
+  message.tool_call_id = item["tool_call_id"].string_or("");
+  for (const auto& call : item["tool_calls"].items(context.options.requests.max_list_items)) {
+    expect_function(call);
+    const auto function = call["function"];
+    message.tool_calls.push_back({.id = std::string(call["id"].string_or("")),
+                                  .name = std::string(function["name"].string()),
+                                  .arguments = read_arguments(function["arguments"])});
+  }
+  return message;
+}
+
+void read_tool_choice(const json::value& choice, chat_prompt& chat) {
+  if (choice.is(json::kind::object)) {
+    expect_function(choice);
+    chat.choice = tool_choice::named;
+    chat.named_tool = (choice["function"] ? choice["function"] : choice)["name"].string();
+  } else if (const auto mode = choice.string_or("auto"); mode == "none") {
+    chat.choice = tool_choice::none;
+  } else if (mode == "required") {
+    chat.choice = tool_choice::required;
+  } else if (mode != "auto") {
+    choice.refuse("must be none, auto, required or a function");
+  }
+}
+
+/// An effort turns thinking on or off, unless `chat_template_kwargs` does.
+std::string read_template_arguments(const json::value& request) {
+  const auto settings = request["reasoning"];
+  const auto effort =
+      settings.is(json::kind::object) ? settings["effort"] : request["reasoning_effort"];
+  json::writer out;
+  out.begin_object();
+  if (effort) {
+    out.field("enable_thinking", effort.string() != "none");
+  }
+  if (const auto arguments = request["chat_template_kwargs"]; !arguments.is_empty()) {
+    arguments.expect(json::kind::object);
+    const auto object = arguments.dump();
+    out.raw(
+        std::string_view(object).substr(1, object.size() - 2));  // Of equal keys the last counts.
+  }
+  return out.end_object().take();
+}
+
+}  // namespace
+
+std::string read_content(const json::value& content, const parse_context& context) {
+  if (!content.is(json::kind::array)) {
+    return std::string(content.string());
+  }
+  std::string text;
+  for (const auto& part : content.items(context.options.requests.max_list_items)) {
+    if (part.is(json::kind::string)) {
+      text += part.string();
+    } else if (const auto type = part["type"].string_or("text"); type == "refusal") {
+      text += part["refusal"].string();
+    } else if (type == "text" || type == "input_text" || type == "output_text" ||
+               type == "reasoning_text") {
+      text += part["text"].string();
+    } else {
+      part.refuse(fmt::format("has the type {}; only text is supported", json::excerpt(type)));
+    }
+  }
+  return text;
+}
+
+std::string read_role(const json::value& role) {
+  const auto name = role.string();
+  if (name == "system" || name == "developer") {
+    return "system";
+  }
+  if (name == "tool" || name == "function") {
+    return "tool";
+  }
+  if (name != "user" && name != "assistant") {
+    role.refuse("must be system, developer, user, assistant, tool or function");
+  }
+  return std::string(name);
+}
+
+std::string read_arguments(const json::value& arguments) {
+  return arguments.is(json::kind::object) ? arguments.dump()
+                                          : std::string(arguments.string_or("{}"));
+}
+
+void expect_function(const json::value& tool) {
+  tool.expect(json::kind::object);
+  if (const auto type = tool["type"]; type.string_or("function") != "function") {
+    type.refuse(fmt::format("is {}; only functions are supported", json::excerpt(type.string())));
+  }
+}
+
+void read_chat_settings(const json::value& request, chat_prompt& chat) {
+  read_tool_choice(request["tool_choice"], chat);
+  chat.parallel_tool_calls = request["parallel_tool_calls"].boolean_or(true);
+  chat.template_arguments = read_template_arguments(request);
+}
+
+chat_prompt read_chat_prompt(const json::value& request, const parse_context& context) {
+  refuse_unsupported(request, {"functions", "chat_template", "documents"});
+  const auto limit = context.options.requests.max_list_items;
+  chat_prompt chat;
+  const auto messages = request["messages"];
+  messages.expect(json::kind::array);
+  for (const auto& item : messages.items(limit)) {
+    chat.messages.push_back(read_message(item, context));
+  }
+  if (chat.messages.empty()) {
+    messages.refuse("must not be empty");
+  }
+  if (const auto tools = request["tools"]; !tools.is_empty()) {
+    for (const auto& tool : tools.items(limit)) {
+      expect_function(tool);
+      tool["function"]["name"].expect(json::kind::string);
+    }
+    chat.tools = tools.dump();
+  }
+  read_chat_settings(request, chat);
+  chat.add_generation_prompt = request["add_generation_prompt"].boolean_or(true);
+  chat.separate_reasoning = request["separate_reasoning"].boolean_or(true);
+  chat.continue_final_message = request["continue_final_message"].boolean_or(false);
+  return chat;
+}
+
+}  // namespace troupe::server
