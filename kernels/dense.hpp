@@ -1,7 +1,7 @@
 // Operations on whole rows: embedding, norms, matrix products, activations, random fills.
 #pragma once
 
-#include "troupe/kernels/tensor.hpp"
+#include "troupe/kernels/weight_matrix.hpp"
 #include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe::kernels {
@@ -35,9 +35,9 @@ struct add_norm_op {
 /// may be read before earlier operations have ended, so none of them may write it.
 template <class Out>
 struct linear_op {
-  matrix<Out> out;            ///< [tokens, outputs]
-  matrix<const bf16> in;      ///< [tokens, inputs]
-  matrix<const bf16> weight;  ///< [outputs, inputs]
+  matrix<Out> out;        ///< [tokens, outputs]
+  matrix<const bf16> in;  ///< [tokens, inputs]
+  weight_matrix weight;   ///< [outputs, inputs]
 };
 
 /// `out = silu(gate) * up`

@@ -5,7 +5,7 @@
 //   out = sum of w * expert(x) + sum of shared experts(x);  expert = down * (silu(gate x) * up x)
 #pragma once
 
-#include "troupe/kernels/tensor.hpp"
+#include "troupe/kernels/weight_matrix.hpp"
 
 namespace troupe::kernels {
 
@@ -22,12 +22,13 @@ struct moe_shape {
 };
 
 /// The shared experts follow the routed ones, as experts that every token picks with weight 1.
+/// The rows of `gate_up` and `down` have no padding between them.
 struct moe_weights {
   moe_shape shape;
-  matrix<const bf16> router;      ///< [routed, hidden]
-  const float* bias = nullptr;    ///< [routed]
-  const bf16* gate_up = nullptr;  ///< [routed + shared, gate: inner | up: inner, hidden]
-  const bf16* down = nullptr;     ///< [routed + shared, hidden, inner]
+  matrix<const bf16> router;    ///< [routed, hidden]
+  const float* bias = nullptr;  ///< [routed]
+  weight_matrix gate_up;        ///< [experts * (gate: inner | up: inner), hidden]
+  weight_matrix down;           ///< [experts * hidden, inner]
   bool renormalize = true;
   float scale = 1;
 };

@@ -87,7 +87,7 @@ void multiply_in_tiles(thread_pool& threads, const linear_op<Out>& op) {
     const auto rows = std::min(height, op.out.rows - row);
     const auto columns = std::min(width, op.out.columns - column);
     matmul(op.out.row_range(row, rows).column_range(column, columns), op.in.row_range(row, rows),
-           op.weight.row_range(column, columns));
+           op.weight.row_range(column, columns).as_bf16());
   });
 }
 

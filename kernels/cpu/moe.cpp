@@ -26,7 +26,7 @@ struct pick {
 
 /// Consecutive sorted rows of one expert.
 struct row_tile {
-  std::int64_t expert = 0;
+  std::int32_t expert = 0;
   std::int32_t first = 0;
   std::int32_t rows = 0;
 };
@@ -150,15 +150,13 @@ matrix<float> run_experts(thread_pool& threads, workspace& work, matrix<const bf
     std::copy_n(in.row(index / (rows / in.rows)), hidden, inputs.row(work.picks[index].row));
   });
   for_each_part(threads, work.tiles, inner, [&](row_tile tile, auto first, auto columns) {
-    const matrix<const bf16> gate_up{weights.gate_up + tile.expert * 2 * inner * hidden, 2 * inner,
-                                     hidden, hidden};
+    const auto gate_up = weights.gate_up.row_range(tile.expert * 2 * inner, 2 * inner).as_bf16();
     activate(activations.row_range(tile.first, tile.rows).column_range(first, columns),
              inputs.row_range(tile.first, tile.rows), gate_up.row_range(first, columns),
              gate_up.row_range(inner + first, columns));
   });
   for_each_part(threads, work.tiles, hidden, [&](row_tile tile, auto first, auto columns) {
-    const matrix<const bf16> down{weights.down + tile.expert * hidden * inner, hidden, inner,
-                                  inner};
+    const auto down = weights.down.row_range(tile.expert * hidden, hidden).as_bf16();
     matmul(outputs.row_range(tile.first, tile.rows).column_range(first, columns),
            activations.row_range(tile.first, tile.rows), down.row_range(first, columns));
   });

@@ -35,7 +35,8 @@ struct layer {
   }
 
   moe_weights weights(const moe_shape& used) const {
-    return {used, router.as_matrix(shape.hidden), bias.data(), gate_up.data(), down.data()};
+    return {used, router.as_matrix(shape.hidden), bias.data(), gate_up.as_matrix(shape.hidden),
+            down.as_matrix(shape.inner)};
   }
 
   device_array<bf16> router;

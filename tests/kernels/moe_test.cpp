@@ -109,9 +109,12 @@ private:
   }
 
   moe_weights weights() const {
-    return {model_.shape, router_.as_matrix(model_.shape.hidden),
-            bias_.data(), gate_up_.data(),
-            down_.data(), model_.renormalize,
+    return {model_.shape,
+            router_.as_matrix(model_.shape.hidden),
+            bias_.data(),
+            gate_up_.as_matrix(model_.shape.hidden),
+            down_.as_matrix(model_.shape.inner),
+            model_.renormalize,
             model_.scale};
   }
 

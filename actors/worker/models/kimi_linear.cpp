@@ -139,8 +139,8 @@ private:
                  .weights = {.shape = expert_shape(),
                              .router = block.router,
                              .bias = block.bias,
-                             .gate_up = block.gate_up.data,
-                             .down = block.down.data,
+                             .gate_up = block.gate_up,
+                             .down = block.down,
                              .renormalize = config_.renormalize_routing,
                              .scale = config_.routed_scale},
                  .distinct_experts = step.distinct_experts + block.index});

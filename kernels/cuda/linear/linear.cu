@@ -145,19 +145,19 @@ private:
 /// Rows too long for shared memory are taken `piece` inputs at a time.
 template <class Out, int Tiles>
 __global__ void __launch_bounds__(threads, resident_tiles / Tiles)
-    stream_weights(const linear_op<Out> op, int piece) {
+    stream_weights(matrix<Out> out, matrix<const bf16> in, matrix<const bf16> weight, int piece) {
   extern __shared__ uint4 shared[];
   allow_next_kernel();
   block_product<Tiles> product(shared, pitch_for(piece));
-  for (int first = 0; first < op.in.columns; first += piece) {
-    const int count = min(piece, op.in.columns - first);
-    product.request_weights(op.weight.column_range(first, count));
+  for (int first = 0; first < in.columns; first += piece) {
+    const int count = min(piece, in.columns - first);
+    product.request_weights(weight.column_range(first, count));
     if (first == 0) {
       await_inputs();
     }
-    product.add_products(op.in.column_range(first, count));
+    product.add_products(in.column_range(first, count));
   }
-  product.write(op.out);
+  product.write(out);
 }
 
 template <int Tiles, class Out>
@@ -171,7 +171,8 @@ void launch_streaming(const context& on, const linear_op<Out>& op) {
   const auto shared_bytes =
       std::max<std::size_t>(column_bytes * pitch_for(piece), sizeof(typename product::warp_sums));
   launch(on, stream_weights<Out, Tiles>,
-         {dim3(ceil_div(op.out.columns, product::rows)), threads, shared_bytes}, op, piece);
+         {dim3(ceil_div(op.out.columns, product::rows)), threads, shared_bytes}, op.out, op.in,
+         op.weight.as_bf16(), piece);
 }
 
 template <class Out>
@@ -186,7 +187,7 @@ void multiply(const context& on, blas& library, const linear_op<Out>& op) {
   } else if (op.in.rows <= max_tokens) {
     launch_streaming<2>(on, op);
   } else {
-    library.multiply(op.out, op.in, op.weight);
+    library.multiply(op.out, op.in, op.weight.as_bf16());
   }
 }
 

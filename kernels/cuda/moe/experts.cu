@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(tile_product::threads, 2)
       tile.rows, [&](int row) { return op.in.row(tokens[row]); },
       [&](int half, int row) {
         const auto index = (2 * expert + half) * inner + first + row;
-        return first + row < inner ? op.weights.gate_up + index * hidden : nullptr;
+        return first + row < inner ? op.weights.gate_up.as_bf16().data + index * hidden : nullptr;
       });
   product.multiply(0, hidden);
   product.for_each_pair([&](int row, int column, float2 gate, float2 up) {
@@ -54,8 +54,9 @@ __global__ void __launch_bounds__(tile_product::threads, 2)
       tile.rows, [&](int row) { return scratch.activations + (tile.first_row + row) * inner; },
       [&](int half, int row) {
         const int column = first + half * half_width + row;
-        return column < hidden ? op.weights.down + (tile.expert * hidden + column) * inner
-                               : nullptr;
+        return column < hidden
+                   ? op.weights.down.as_bf16().data + (tile.expert * hidden + column) * inner
+                   : nullptr;
       });
   product.multiply(0, op.weights.shape.inner);
   product.for_each_pair([&](int row, int column, float2 low, float2 high) {

@@ -348,9 +348,9 @@ void run_experts(const context& on, const moe_op& op, const moe_scratch& scratch
                     std::max<std::int64_t>(op.in.stride, active_experts(shape) * shape.inner) <
                 source_limit);
   const parameters p{
-      make_tensor_map(op.weights.gate_up, shape.hidden,
+      make_tensor_map(op.weights.gate_up.as_bf16().data, shape.hidden,
                       {{shape.inner, shape.hidden, half_width}, {2 * experts, size, 2}}),
-      make_tensor_map(op.weights.down, shape.inner,
+      make_tensor_map(op.weights.down.as_bf16().data, shape.inner,
                       {{shape.hidden, shape.inner, 2 * half_width}, {experts, size, 1}}),
       op.in, shape, scratch};
   launch(on, moe_experts, {dim3(on.multiprocessors()), threads, sizeof(storage)}, p);

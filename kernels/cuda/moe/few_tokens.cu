@@ -167,7 +167,7 @@ public:
       const int slot = unit / tokens() / shape_.inner;
       const int row = unit / tokens() % shape_.inner;
       const auto [expert, weight] = picked_.of[token][slot];
-      const uint4* gate_row = as_chunks(op_.weights.gate_up) +
+      const uint4* gate_row = as_chunks(op_.weights.gate_up.as_bf16().data) +
                               (std::int64_t{2} * expert * shape_.inner + row) * hidden_chunks();
       const uint4* up_row = gate_row + std::int64_t{shape_.inner} * hidden_chunks();
       dot_product gate;
@@ -256,7 +256,7 @@ private:
 
   __device__ const uint4* down_row(int unit, int slot) const {
     const std::int64_t expert = picked_.of[unit % tokens()][slot].expert;
-    return as_chunks(op_.weights.down) +
+    return as_chunks(op_.weights.down.as_bf16().data) +
            (expert * shape_.hidden + unit / tokens()) * inner_chunks();
   }
 
