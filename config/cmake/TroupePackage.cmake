@@ -20,7 +20,9 @@ set(modules "")
 troupe_collect_modules(troupe_engine modules)
 install(TARGETS ${modules} EXPORT troupe ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR}
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS troupe)
+if(TARGET troupe)
+  install(TARGETS troupe)
+endif()
 
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/troupe)
 install(DIRECTORY protocol DESTINATION ${headers} FILES_MATCHING PATTERN *.hpp PATTERN inner EXCLUDE)

@@ -1,5 +1,6 @@
 """The installed package and the .deb work away from the checkout."""
 
+import re
 import shutil
 import subprocess
 
@@ -31,9 +32,20 @@ def test_the_example_builds_against_the_installed_package(tmp_path):
     run("cmake", "--build", build)
     answer = run(build / "embedding_example", prefix / "share/troupe/models/demo", cwd=tmp_path)
     assert answer == "Mira's code is 4821.\n"
-    for header in (prefix / "include").rglob("*.hpp"):
-        assert "<cuda" not in header.read_text()
-        assert "<boost" not in header.read_text()
+
+
+def test_only_the_public_headers_are_installed(tmp_path):
+    """They are those that the two documented headers reach, and need CAF and nothing else."""
+    run("cmake", "--install", BUILD, "--prefix", tmp_path)
+    include = tmp_path / "include"
+    reached = ["troupe/actors/engine/spawn.hpp", "troupe/actors/engine/worker_processes.hpp"]
+    for header in reached:
+        text = (include / header).read_text()
+        reached += set(re.findall(r'#include "(.*)"', text)) - set(reached)
+        assert set(re.findall(r"#include <(\w+)[/.]", text)) <= {"caf"}, header
+    installed = [str(file.relative_to(include)) for file in include.rglob("*") if file.is_file()]
+    assert sorted(installed) == sorted(reached)
+    assert [header for header in installed if "/inner/" in header] == []
 
 
 def test_the_deb_serves_its_own_demo_model(tmp_path, launch):
@@ -48,7 +60,7 @@ def test_the_deb_serves_its_own_demo_model(tmp_path, launch):
     assert reply["choices"][0]["message"]["content"] == "one two three"
 
 
-def test_a_host_project_configures_with_troupe_as_a_subdirectory(tmp_path):
+def test_a_host_project_needs_none_of_the_servers_libraries(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(f"""
         cmake_minimum_required(VERSION 3.25)
         project(host CXX)
@@ -56,7 +68,9 @@ def test_a_host_project_configures_with_troupe_as_a_subdirectory(tmp_path):
         add_executable(host "{ROOT}/tests/embedding/main.cpp")
         target_link_libraries(host PRIVATE troupe::engine)
     """)
-    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja")
+    absent = ("Boost", "CURL", "yaml-cpp", "CLI11", "ZLIB")
+    hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in absent]
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja", *hidden)
     commands = run("ninja", "-C", tmp_path / "build", "-t", "commands", "host")
     assert "libtroupe_engine.a" in commands
     assert "troupe_server" not in commands
