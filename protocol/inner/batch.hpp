@@ -26,6 +26,7 @@ struct worker_report {
   std::int64_t suggested_bytes = 0;  ///< What it takes if the user names no size.
   std::string device;
   std::string device_name;
+  step_cost cost;
 };
 
 /// Whose physical ids a worker accepts. A restart raises the epoch.
