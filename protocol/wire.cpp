@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <memory>
 #include <type_traits>
 
 #include "troupe/protocol/inner/aggregate_fields.hpp"
@@ -42,8 +43,8 @@ void write(std::string& out, const T& value) {
         write(out, element);
       }
     }
-  } else if constexpr (is_a<T, std::optional>) {
-    write(out, value.has_value());
+  } else if constexpr (is_a<T, std::optional> || is_a<T, std::shared_ptr>) {
+    write(out, static_cast<bool>(value));
     if (value) {
       write(out, *value);
     }
@@ -79,6 +80,9 @@ public:
       return elements;
     } else if constexpr (is_a<T, std::optional>) {
       return read<bool>() ? T{read<typename T::value_type>()} : std::nullopt;
+    } else if constexpr (is_a<T, std::shared_ptr>) {
+      using pointee = std::remove_const_t<typename T::element_type>;
+      return read<bool>() ? std::make_shared<pointee>(read<pointee>()) : nullptr;
     } else if constexpr (is_a<T, std::variant>) {
       return read_alternative<T>(read<std::uint8_t>());
     } else {

@@ -24,7 +24,7 @@ batch_builder::batch_builder(const engine_options& options, const pool_opened& p
 built_step batch_builder::build(step_plan plan) {
   draft step{.planned = {.step = plan.step}, .tokens_left = plan.token_budget};
   for (const sampled_token& sampled : plan.sampled) {
-    find(sampled.id).spec.tokens.push_back(sampled.token);
+    find(sampled.id).generated.push_back(sampled.token);
   }
   for (const departure& leaving : plan.departures) {
     depart(leaving);
@@ -49,7 +49,7 @@ built_step batch_builder::build(step_plan plan) {
   work.sequences.reserve(step.spans.size());
   for (const share& part : step.spans) {
     work.sequences.push_back(translate(part));
-    step.planned.spans.push_back({part.sequence->spec.id, part.sequence->computed, part.length});
+    step.planned.spans.push_back({part.sequence->id, part.sequence->computed, part.length});
   }
   for (const share& part : step.spans) {
     publish(part);
@@ -89,11 +89,20 @@ tracked_sequence& batch_builder::find(sequence_id id) {
   return found->second;
 }
 
+std::span<const token_id> batch_builder::first(const tracked_sequence& sequence,
+                                               std::int32_t count) {
+  if (count <= sequence.prompt_tokens) {
+    return std::span(sequence.spec->prompt).first(count);
+  }
+  joined_ = sequence.copy(0, count);
+  return joined_;
+}
+
 void batch_builder::depart(const departure& leaving) {
   tracked_sequence& sequence = find(leaving.id);
   if (sequence.running) {
     const std::int32_t valid = leaving.reason == departure_reason::failed ? 0 : sequence.computed;
-    cache_.release(std::move(sequence.held), sequence.first(valid), leaving.reason);
+    cache_.release(std::move(sequence.held), first(sequence, valid), leaving.reason);
     free_seats_.push_back(sequence.seat);
     std::erase(prefilling_, &sequence);
   }
@@ -105,11 +114,12 @@ void batch_builder::arrive(arrival&& arrived, step_planned& planned) {
   const auto [entry, is_new] = sequences_.try_emplace(id, std::move(arrived));
   TROUPE_ENSURE(is_new);
   const tracked_sequence& sequence = entry->second;
-  if (sequence.spec.max_tokens > max_sequence_tokens_ - sequence.spec.prompt_tokens) {
+  if (sequence.spec->max_tokens > max_sequence_tokens_ - sequence.prompt_tokens) {
     planned.too_long.push_back(id);
     return;
   }
-  const prefix_match match = cache_.match(sequence.spec.cache_salt, sequence.reusable());
+  const prefix_match match =
+      cache_.match(sequence.spec->owner, first(sequence, sequence.reusable()));
   cache_.expect(match);
   planned.expected_hits.push_back({id, match.hit});
 }
@@ -126,7 +136,6 @@ void batch_builder::add_decodes(const step_plan& plan, draft& step) {
       --step.tokens_left;
     } else {
       step.planned.stalled.push_back(id);
-      step.planned.pool_full = true;
     }
   }
 }
@@ -155,18 +164,18 @@ void batch_builder::add_prefills(const step_plan& plan, draft& step) {
 
 /// Once one candidate finds no room, none behind it is admitted, or a long prompt could starve.
 bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
-  const arrival& spec = sequence.spec;
-  if (step.planned.pool_full || spec.max_tokens > max_sequence_tokens_ - spec.prompt_tokens ||
+  const sequence_spec& spec = *sequence.spec;
+  if (step.planned.pool_full() || spec.max_tokens > max_sequence_tokens_ - sequence.prompt_tokens ||
       still_awaits_prefix(sequence)) {
     return false;
   }
-  const prefix_match match = cache_.match(spec.cache_salt, sequence.reusable());
+  const prefix_match match = cache_.match(spec.owner, first(sequence, sequence.reusable()));
   if (cache_.reuses() && finds_leader(sequence, match.hit)) {
     return false;
   }
-  auto held = cache_.admit(spec.cache_salt, spec.tokens, match);
+  auto held = cache_.admit(spec.owner, first(sequence, sequence.prefill_tokens), match);
   if (!held) {
-    step.planned.pool_full = true;
+    step.planned.no_room.push_back(sequence.id);
     return false;
   }
 
@@ -178,12 +187,12 @@ bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
   sequence.computed = match.hit;
   if (cache_.takes_checkpoints()) {
     sequence.wishes = cache_.policy().plan(
-        checkpoint_policy::hints(spec.prompt_tokens, spec.boundaries, sequence.is_warm_up()), match,
-        sequence.prefill_tokens);
+        checkpoint_policy::hints(sequence.prompt_tokens, spec.boundaries, sequence.is_warm_up()),
+        match, sequence.prefill_tokens);
   }
   prefilling_.push_back(&sequence);
   step.seats.push_back(sequence.set_up_seat());
-  step.planned.admissions.push_back({spec.id, match.hit, match.matched});
+  step.planned.admissions.push_back({sequence.id, match.hit, match.matched});
   count_lookup(sequence, match);
   return true;
 }
@@ -203,7 +212,7 @@ bool batch_builder::still_awaits_prefix(tracked_sequence& sequence) {
 /// Looks for a running sequence that has yet to compute a good part of this one's prompt, or all of
 /// it. That one then takes a checkpoint where they part, and this one waits for it.
 bool batch_builder::finds_leader(tracked_sequence& sequence, std::int32_t hit) {
-  const auto wanted = sequence.reusable();
+  const auto wanted = first(sequence, sequence.reusable());
   const auto unknown = wanted.subspan(hit);
   if (unknown.empty()) {
     return false;
@@ -212,14 +221,14 @@ bool batch_builder::finds_leader(tracked_sequence& sequence, std::int32_t hit) {
   std::int32_t best_length =
       std::min(hit + tokens_worth_waiting_for, static_cast<std::int32_t>(wanted.size())) - 1;
   for (tracked_sequence* other : prefilling_) {
-    if (other->prefill_tokens <= best_length) {
+    if (other->prompt_tokens <= best_length) {
       continue;
     }
     // Most part soon after the hit, so the long stretch before it is compared last.
-    const auto theirs = other->first(other->prefill_tokens);
+    const std::span theirs(other->spec->prompt);
     const std::int32_t length = hit + common_length(unknown, theirs.subspan(hit));
     if (length > std::max(best_length, other->computed) &&
-        other->spec.cache_salt == sequence.spec.cache_salt &&
+        other->spec->owner == sequence.spec->owner &&
         common_length(wanted.first(hit), theirs) == hit) {
       best = other;
       best_length = length;
@@ -231,12 +240,12 @@ bool batch_builder::finds_leader(tracked_sequence& sequence, std::int32_t hit) {
   if (cache_.takes_checkpoints()) {
     best->share_at(best_length, std::min(tokens_worth_waiting_for, best_length - hit) - 1);
   }
-  sequence.awaited = awaited_prefix{best->spec.id, best_length};
+  sequence.awaited = awaited_prefix{best->id, best_length};
   return true;
 }
 
 void batch_builder::count_lookup(const tracked_sequence& sequence, const prefix_match& match) {
-  if (sequence.spec.resumed) {
+  if (sequence.resumed) {
     return;
   }
   ++lookups_.lookups;
@@ -295,10 +304,11 @@ void batch_builder::publish(const share& part) {
   if (sequence.computed > sequence.prefill_tokens) {
     return;
   }
+  const auto tokens = first(sequence, sequence.computed);
   for (const reserved_checkpoint& written : part.checkpoints) {
-    cache_.publish(sequence.held, sequence.spec.tokens, written);
+    cache_.publish(sequence.held, tokens, written);
   }
-  cache_.publish(sequence.held, sequence.first(sequence.computed));
+  cache_.publish(sequence.held, tokens);
   std::erase_if(sequence.wishes,
                 [&](const auto& wish) { return wish.length <= sequence.computed; });
 }

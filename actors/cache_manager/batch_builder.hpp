@@ -44,6 +44,8 @@ private:
   };
 
   tracked_sequence& find(sequence_id id);
+  /// The sequence's first `count` tokens in one piece. Good until the next call.
+  std::span<const token_id> first(const tracked_sequence& sequence, std::int32_t count);
   void depart(const departure& leaving);
   void arrive(arrival&& arrived, step_planned& planned);
 
@@ -64,6 +66,7 @@ private:
   std::unordered_map<sequence_id, tracked_sequence> sequences_;
   std::vector<tracked_sequence*> prefilling_;
   std::vector<seat_id> free_seats_;
+  std::vector<token_id> joined_;  ///< Backs `first` where that reaches past the prompt.
   std::uint64_t batches_ = 0;
   cache_stats lookups_;  ///< Only the totals of lookups.
 };

@@ -46,8 +46,9 @@ std::int64_t mamba_radix_cache::pool_bytes_for(cache_geometry geometry, std::int
   return (state_pages + pages_under_lock + pages_for(tokens)) * page_bytes;
 }
 
-prefix_match mamba_radix_cache::match(std::string_view salt, std::span<const token_id> tokens) {
-  const auto reached = tree_.descend(salt, tokens);
+prefix_match mamba_radix_cache::match(const cache_namespace& owner,
+                                      std::span<const token_id> tokens) {
+  const auto reached = tree_.descend(owner, tokens);
   if (!geometry_.has_state()) {
     return {.hit = reached.length, .matched = reached.length, .node = reached.last};
   }
@@ -61,10 +62,10 @@ void mamba_radix_cache::expect(const prefix_match& match) {
   }
 }
 
-std::optional<lease> mamba_radix_cache::admit(std::string_view salt,
+std::optional<lease> mamba_radix_cache::admit(const cache_namespace& owner,
                                               std::span<const token_id> tokens,
                                               const prefix_match& match) {
-  radix_node& start = match.node == nullptr ? tree_.root(salt) : tree_.cut(*match.node, match.hit);
+  radix_node& start = match.node == nullptr ? tree_.root(owner) : tree_.cut(*match.node, match.hit);
   lease held{.pages = radix_tree::full_pages_to(start), .lock = &start, .hit = match.hit};
   ++start.locks;
   for (const virtual_page page : held.pages) {
@@ -98,7 +99,7 @@ std::optional<lease> mamba_radix_cache::admit(std::string_view salt,
   if (start.ends_inside_page()) {
     places().copy(radix_tree::partial_page_of(start), held.pages[match.hit / page_tokens]);
   }
-  held.returns = reuse_ ? history_.record(salt, tokens) : 0;
+  held.returns = reuse_ ? history_.record(owner, tokens) : 0;
   ranking_.touch(start);
   ++leases_;
   return held;

@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "troupe/actors/cache_manager/eviction_ranking.hpp"
@@ -47,12 +46,12 @@ public:
   translator& places() { return pool_.places(); }
 
   /// Looks up the tokens that a hit may cover. Allocates nothing, and changes nothing.
-  prefix_match match(std::string_view salt, std::span<const token_id> tokens);
+  prefix_match match(const cache_namespace& owner, std::span<const token_id> tokens);
   /// Notes that a waiting sequence hopes for this hit, which delays its eviction.
   void expect(const prefix_match& match);
   /// Takes a state and pages for all of `tokens`, set up to continue after the hit, or takes
   /// nothing. While others run, it leaves each of them room for a page.
-  std::optional<lease> admit(std::string_view salt, std::span<const token_id> tokens,
+  std::optional<lease> admit(const cache_namespace& owner, std::span<const token_id> tokens,
                              const prefix_match& match);
   /// Makes the lease cover `length` tokens, at most one page more than it does.
   bool grow(lease& held, std::int32_t length);

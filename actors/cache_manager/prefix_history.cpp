@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <string_view>
 
 namespace troupe::cache {
 namespace {
@@ -21,19 +22,22 @@ std::uint64_t chain(std::uint64_t prefix, std::span<const token_id> page) {
 prefix_history::prefix_history(std::size_t prompts)
     : entries_(std::bit_ceil(std::min(prompts, most_prompts))) {}
 
-std::int32_t prefix_history::record(std::string_view salt, std::span<const token_id> prompt) {
-  std::uint64_t hash = std::hash<std::string_view>{}(salt);
+std::int32_t prefix_history::record(const cache_namespace& owner,
+                                    std::span<const token_id> prompt) {
+  const auto tenant = static_cast<std::uint32_t>(std::hash<std::string>{}(owner.tenant));
+  std::uint64_t hash = std::hash<std::string>{}(owner.salt) + tenant;
   std::int32_t returns = 0;
   for (std::size_t end = page_tokens; end <= prompt.size(); end += page_tokens) {
     hash = chain(hash, prompt.subspan(end - page_tokens, page_tokens));
     entry& known = entries_[hash & (entries_.size() - 1)];
     const auto fingerprint = static_cast<std::uint32_t>(hash >> 32U);
     // An earlier prompt that is not most of this one is a common opening, not its last turn.
-    if (known.fingerprint == fingerprint && 3 * end >= 2 * prompt.size()) {
+    if (known.fingerprint == fingerprint && known.tenant == tenant &&
+        3 * end >= 2 * prompt.size()) {
       returns = known.visits;
     }
     if (end + page_tokens > prompt.size()) {
-      known = {fingerprint, std::min(returns + 1, most_visits)};
+      known = {fingerprint, tenant, std::min(returns + 1, most_visits)};
     }
   }
   return returns;

@@ -3,10 +3,9 @@
 
 #include <cstdint>
 #include <span>
-#include <string_view>
 #include <vector>
 
-#include "troupe/protocol/inner/ids.hpp"
+#include "troupe/protocol/inner/sequence.hpp"
 
 namespace troupe::cache {
 
@@ -18,12 +17,13 @@ public:
   explicit prefix_history(std::size_t prompts);
 
   /// Records a prompt. Returns how many earlier ones lead up to it, each a prefix of the next.
-  std::int32_t record(std::string_view salt, std::span<const token_id> prompt);
+  std::int32_t record(const cache_namespace& owner, std::span<const token_id> prompt);
   void clear();
 
 private:
   struct entry {
     std::uint32_t fingerprint = 0;
+    std::uint32_t tenant = 0;  ///< Hashed apart, so that no salt can imitate another tenant.
     std::int32_t visits = 0;
   };
 

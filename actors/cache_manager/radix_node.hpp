@@ -5,10 +5,9 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
-#include "troupe/protocol/inner/ids.hpp"
+#include "troupe/protocol/inner/sequence.hpp"
 
 namespace troupe::cache {
 
@@ -51,7 +50,7 @@ struct node_usage {
 struct radix_node {
   radix_node* parent = nullptr;
   std::map<token_id, std::unique_ptr<radix_node>> children;  ///< By their first token.
-  std::string salt;                                          ///< Of a root.
+  const cache_namespace* owner = nullptr;                    ///< Of a root: its key in the tree.
   std::int32_t begin = 0;
   std::vector<token_id> tokens;
   /// Pages from number `first_page()` on: those that fill up here, and a leaf's partial one.

@@ -55,9 +55,10 @@ radix_tree::~radix_tree() {
   }
 }
 
-radix_tree::descent radix_tree::descend(std::string_view salt, std::span<const token_id> tokens) {
+radix_tree::descent radix_tree::descend(const cache_namespace& owner,
+                                        std::span<const token_id> tokens) {
   descent reached;
-  const auto root = roots_.find(salt);
+  const auto root = roots_.find(owner);
   if (root == roots_.end()) {
     return reached;
   }
@@ -75,9 +76,9 @@ radix_tree::descent radix_tree::descend(std::string_view salt, std::span<const t
   return reached;
 }
 
-radix_node& radix_tree::root(std::string_view salt) {
-  radix_node& found = roots_[std::string(salt)];
-  found.salt = salt;
+radix_node& radix_tree::root(const cache_namespace& owner) {
+  auto& [key, found] = *roots_.try_emplace(owner).first;
+  found.owner = &key;
   return found;
 }
 
@@ -136,7 +137,7 @@ radix_node* radix_tree::remove(radix_node& leaf) {
   TROUPE_ENSURE(leaf.is_removable() && !leaf.checkpoint && !leaf.usage.listed);
   radix_node* parent = leaf.parent;
   if (parent == nullptr) {
-    roots_.erase(roots_.find(leaf.salt));
+    roots_.erase(roots_.find(*leaf.owner));
     return nullptr;
   }
   std::span<const virtual_page> dropped = leaf.pages;

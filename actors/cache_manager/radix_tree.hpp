@@ -1,9 +1,8 @@
-// The cached token sequences, in one tree for each salt.
+// The cached token sequences, in one tree for each namespace.
 #pragma once
 
 #include <functional>
 #include <span>
-#include <string_view>
 
 #include "troupe/actors/cache_manager/radix_node.hpp"
 #include "troupe/actors/cache_manager/unified_pool.hpp"
@@ -29,9 +28,9 @@ public:
 
   bool empty() const { return roots_.empty(); }
   /// Follows `tokens` as far as they are cached, and changes nothing.
-  descent descend(std::string_view salt, std::span<const token_id> tokens);
+  descent descend(const cache_namespace& owner, std::span<const token_id> tokens);
   /// Makes the root if it is missing. Lock it, or `remove` it again.
-  radix_node& root(std::string_view salt);
+  radix_node& root(const cache_namespace& owner);
   /// The node that ends at `length`, within `node`. If that takes a split, `node` is the lower
   /// half.
   radix_node& cut(radix_node& node, std::int32_t length);
@@ -57,7 +56,7 @@ private:
                        std::span<const virtual_page> pages);
 
   unified_pool& pool_;
-  std::map<std::string, radix_node, std::less<>> roots_;
+  std::map<cache_namespace, radix_node> roots_;
 };
 
 }  // namespace troupe::cache

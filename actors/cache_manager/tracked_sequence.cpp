@@ -5,17 +5,25 @@
 namespace troupe::cache {
 
 tracked_sequence::tracked_sequence(arrival arrived)
-    : spec(std::move(arrived)), prefill_tokens(static_cast<std::int32_t>(spec.tokens.size())) {
-  TROUPE_ENSURE(0 < spec.prompt_tokens && spec.prompt_tokens <= prefill_tokens);
+    : arrival(std::move(arrived)),
+      prompt_tokens(static_cast<std::int32_t>(spec->prompt.size())),
+      prefill_tokens(known()) {
+  TROUPE_ENSURE(prompt_tokens > 0);
 }
 
-std::span<const token_id> tracked_sequence::first(std::int32_t count) const {
-  TROUPE_ENSURE(count <= std::ssize(spec.tokens));
-  return std::span(spec.tokens).first(count);
+std::vector<token_id> tracked_sequence::copy(std::int32_t begin, std::int32_t end) const {
+  TROUPE_ENSURE(begin <= end && end <= known());
+  std::vector<token_id> tokens;
+  tokens.reserve(end - begin);
+  tokens.assign(spec->prompt.begin() + std::min(begin, prompt_tokens),
+                spec->prompt.begin() + std::min(end, prompt_tokens));
+  tokens.insert(tokens.end(), generated.begin() + std::max(begin - prompt_tokens, 0),
+                generated.begin() + std::max(end - prompt_tokens, 0));
+  return tokens;
 }
 
-std::span<const token_id> tracked_sequence::reusable() const {
-  return first(std::min(prefill_tokens - 1, spec.score_from.value_or(prefill_tokens)));
+std::int32_t tracked_sequence::reusable() const {
+  return std::min(prefill_tokens - 1, score_from.value_or(prefill_tokens));
 }
 
 void tracked_sequence::share_at(std::int32_t length, std::int32_t slack) {
@@ -30,32 +38,39 @@ void tracked_sequence::share_at(std::int32_t length, std::int32_t slack) {
 }
 
 seat_setup tracked_sequence::set_up_seat() const {
-  seat_setup setup = spec.sampler;
-  setup.seat = seat;
+  seat_setup setup{.seat = seat,
+                   .sampling = spec->sampling,
+                   .output_logprobs = spec->logprobs.output,
+                   .top_logprobs = spec->logprobs.top,
+                   .prompt_tokens = prompt_tokens};
+  setup.sampling.seed = seed;
+  if (spec->min_tokens > 0) {
+    setup.banned_until = prompt_tokens + std::min(spec->min_tokens, spec->max_tokens);
+    setup.banned_tokens = spec->stop_tokens;
+  }
   if (setup.sampling.has_penalties()) {
-    setup.history = spec.tokens;
+    setup.history = copy(0, known());
   }
   return setup;
 }
 
 batch_sequence tracked_sequence::next_share(std::int32_t length) const {
   const std::int32_t end = computed + length;
-  const auto tokens = spec.tokens.begin();
-  batch_sequence share{.id = spec.id,
+  batch_sequence share{.id = id,
                        .seat = seat,
                        .position = computed,
-                       .sample = spec.max_tokens > 0 && end >= prefill_tokens};
-  if (end <= std::ssize(spec.tokens)) {
-    share.tokens.assign(tokens + computed, tokens + end);
+                       .sample = spec->max_tokens > 0 && end >= prefill_tokens};
+  if (end <= known()) {
+    share.tokens = copy(computed, end);
   } else {
-    TROUPE_ENSURE(length == 1 && computed == std::ssize(spec.tokens));  // The device has it.
+    TROUPE_ENSURE(length == 1 && computed == known());  // The device has it.
   }
-  if (spec.score_from) {
-    const std::int32_t from = std::max(*spec.score_from, computed);
-    const std::int32_t to = std::min(end, spec.prompt_tokens - 1);
+  if (score_from) {
+    const std::int32_t from = std::max(*score_from, computed);
+    const std::int32_t to = std::min(end, prompt_tokens - 1);
     if (from < to) {
       share.scored_from = from - computed;
-      share.scored_tokens.assign(tokens + from + 1, tokens + to + 1);
+      share.scored_tokens = copy(from + 1, to + 1);
     }
   }
   return share;

@@ -15,10 +15,11 @@ struct awaited_prefix {
   std::int32_t length = 0;
 };
 
-struct tracked_sequence {
+/// Its `generated` grows as sampled tokens are reported.
+struct tracked_sequence : arrival {
   explicit tracked_sequence(arrival arrived);
 
-  arrival spec;                 ///< Its tokens grow as sampled ones are reported.
+  std::int32_t prompt_tokens;
   std::int32_t prefill_tokens;  ///< Those that it arrived with.
   std::optional<awaited_prefix> awaited;
   // From its admission on.
@@ -28,11 +29,13 @@ struct tracked_sequence {
   std::int32_t computed = 0;            ///< By the batches before the one being built.
   std::vector<checkpoint_wish> wishes;  ///< Ascending, beyond `computed`.
 
-  std::span<const token_id> first(std::int32_t count) const;
-  /// The tokens that a hit may cover: not the last, whose logits are needed, nor any to be scored.
-  std::span<const token_id> reusable() const;
+  std::int32_t known() const { return prompt_tokens + static_cast<std::int32_t>(generated.size()); }
+  /// The tokens at positions [begin, end).
+  std::vector<token_id> copy(std::int32_t begin, std::int32_t end) const;
+  /// How many tokens a hit may cover: not the last, whose logits are needed, nor any to be scored.
+  std::int32_t reusable() const;
   /// Whether it was sent only so that its prompt be cached.
-  bool is_warm_up() const { return spec.max_tokens == 0 && !spec.score_from; }
+  bool is_warm_up() const { return spec->max_tokens == 0 && !score_from; }
 
   /// Asks for a checkpoint at `length` for another's sake, unless one up to `slack` tokens before
   /// it will do.

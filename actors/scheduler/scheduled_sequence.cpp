@@ -8,9 +8,9 @@ namespace troupe::scheduling {
 namespace {
 
 std::optional<generation_end> end_of(const scheduled_sequence& sequence) {
-  const sequence_spec& spec = sequence.spec;
+  const sequence_spec& spec = *sequence.spec;
   const std::int32_t generated = sequence.known() - sequence.prompt_tokens;
-  const token_id last = sequence.tokens.back();
+  const token_id last = generated == 0 ? 0 : sequence.generated.back();
   if (generated > spec.min_tokens &&
       std::find(spec.stop_tokens.begin(), spec.stop_tokens.end(), last) != spec.stop_tokens.end()) {
     return generation_end{.reason = finish_reason::stop, .stop_token = last};
@@ -23,8 +23,13 @@ std::optional<generation_end> end_of(const scheduled_sequence& sequence) {
 
 }  // namespace
 
-scheduled_sequence::scheduled_sequence(sequence_spec submitted)
-    : spec(std::move(submitted)), tokens(std::exchange(spec.prompt, {})), prompt_tokens(known()) {}
+scheduled_sequence::scheduled_sequence(sequence_id name,
+                                       std::shared_ptr<const sequence_spec> shared,
+                                       std::uint64_t own_seed)
+    : id(name),
+      spec(std::move(shared)),
+      seed(own_seed),
+      prompt_tokens(static_cast<std::int32_t>(spec->prompt.size())) {}
 
 bool scheduled_sequence::can_depart() const {
   if (leaving == departure_reason::preempted) {
@@ -34,24 +39,14 @@ bool scheduled_sequence::can_depart() const {
 }
 
 arrival scheduled_sequence::make_arrival() const {
-  arrival arrived{.id = spec.id,
-                  .tokens = tokens,
-                  .prompt_tokens = prompt_tokens,
-                  .max_tokens = spec.max_tokens,
-                  .boundaries = spec.boundaries,
-                  .cache_salt = spec.cache_salt,
-                  .resumed = cache.preemptions > 0,
-                  .sampler = {.sampling = spec.sampling,
-                              .output_logprobs = spec.logprobs.output,
-                              .top_logprobs = spec.logprobs.top,
-                              .prompt_tokens = prompt_tokens}};
-  if (spec.logprobs.prompt_after && known() == prompt_tokens) {
+  arrival arrived{.id = id,
+                  .spec = spec,
+                  .seed = seed,
+                  .generated = generated,
+                  .resumed = cache.preemptions > 0};
+  if (spec->logprobs.prompt_after && generated.empty()) {
     arrived.score_from =
-        *spec.logprobs.prompt_after + static_cast<std::int32_t>(prompt_scores.size());
-  }
-  if (spec.min_tokens > 0) {
-    arrived.sampler.banned_until = prompt_tokens + std::min(spec.min_tokens, spec.max_tokens);
-    arrived.sampler.banned_tokens = spec.stop_tokens;
+        *spec->logprobs.prompt_after + static_cast<std::int32_t>(prompt_scores.size());
   }
   return arrived;
 }
@@ -63,17 +58,17 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
     auto output = fail({errc::internal, "the model's logits are not finite for this input"});
     return has_reader ? std::optional(std::move(output)) : std::nullopt;
   }
-  TROUPE_ENSURE(result.token.has_value() == (spec.max_tokens > 0 && end >= prefill_tokens));
+  TROUPE_ENSURE(result.token.has_value() == (spec->max_tokens > 0 && end >= prefill_tokens));
   if (result.token) {
     TROUPE_ENSURE(end == known());
-    tokens.push_back(*result.token);
+    generated.push_back(*result.token);
   }
   std::move(result.prompt_scores.begin(), result.prompt_scores.end(),
             std::back_inserter(prompt_scores));
   if (!has_reader || end < prefill_tokens) {
     return std::nullopt;
   }
-  sequence_output output{.id = spec.id,
+  sequence_output output{.id = id,
                          .token = result.token,
                          .score = std::move(result.score),
                          .prompt_scores = std::exchange(prompt_scores, {}),
@@ -87,7 +82,7 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
 
 sequence_output scheduled_sequence::fail(error cause) {
   leaving = departure_reason::failed;
-  return {.id = spec.id,
+  return {.id = id,
           .cache = cache,
           .end = generation_end{.reason = finish_reason::failed, .error = std::move(cause)}};
 }

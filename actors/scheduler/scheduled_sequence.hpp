@@ -16,10 +16,13 @@ enum class phase : std::uint8_t {
 };
 
 struct scheduled_sequence {
-  explicit scheduled_sequence(sequence_spec submitted);
+  scheduled_sequence(sequence_id name, std::shared_ptr<const sequence_spec> shared,
+                     std::uint64_t own_seed);
 
-  sequence_spec spec;            ///< Its prompt has moved to `tokens`.
-  std::vector<token_id> tokens;  ///< The prompt, and the output that has come back.
+  sequence_id id;
+  std::shared_ptr<const sequence_spec> spec;
+  std::uint64_t seed;
+  std::vector<token_id> generated;  ///< The output that has come back.
   std::int32_t prompt_tokens;
   std::vector<token_score> prompt_scores;  ///< Gathered until the first output.
   cache_usage cache;
@@ -38,11 +41,11 @@ struct scheduled_sequence {
   std::int32_t cleared_at = 0;
 
   bool is_suspect() const { return crashes >= 2; }
-  std::int32_t known() const { return static_cast<std::int32_t>(tokens.size()); }
+  std::int32_t known() const { return prompt_tokens + static_cast<std::int32_t>(generated.size()); }
   bool has_ended() const { return leaving && *leaving != departure_reason::preempted; }
   bool wants_prefill() const { return !leaving && planned < prefill_tokens; }
   bool wants_decode() const {
-    return !leaving && planned >= prefill_tokens && planned + 1 - prompt_tokens < spec.max_tokens;
+    return !leaving && planned >= prefill_tokens && planned + 1 - prompt_tokens < spec->max_tokens;
   }
   /// Whether the cache can be told all that its state has consumed, and no output would be lost.
   bool can_depart() const;

@@ -12,26 +12,24 @@ scheduler::scheduler(const engine_options& options)
       max_queued_(options.max_queued_requests),
       pacer_(options.step_tokens()) {}
 
-void scheduler::submit(std::vector<sequence_spec>&& submitted) {
+void scheduler::submit(submit_sequences submitted) {
   // Those that the next step can start do not count as queued.
   const std::int64_t room = max_queued_ + (pool_full_ ? 0 : free_seats()) - queued();
-  if (std::ssize(submitted) > room) {
+  if (std::ssize(submitted.seeds) > room) {
     throw failure(errc::overloaded,
                   fmt::format("the queue is full: --max-queued-requests is {}", max_queued_));
   }
-  std::int64_t tokens = 0;
-  for (const sequence_spec& spec : submitted) {
-    tokens += std::ssize(spec.prompt);
-  }
+  const std::int64_t tokens = std::ssize(submitted.spec.prompt) * std::ssize(submitted.seeds);
   if (held_tokens_ > 0 && held_tokens_ + tokens > max_held_tokens) {
     throw failure(
         errc::overloaded,
         fmt::format("the queue is full: its prompts may come to {} tokens", max_held_tokens));
   }
   held_tokens_ += tokens;
-  for (sequence_spec& spec : submitted) {
-    const sequence_id id = spec.id;
-    const auto [entry, is_new] = sequences_.try_emplace(id, std::move(spec));
+  const auto spec = std::make_shared<const sequence_spec>(std::move(submitted.spec));
+  for (std::size_t sample = 0; sample < submitted.seeds.size(); ++sample) {
+    const sequence_id id{submitted.first_id.value() + sample};
+    const auto [entry, is_new] = sequences_.try_emplace(id, id, spec, submitted.seeds[sample]);
     TROUPE_ENSURE(is_new);
     entry->second.submitted_at = clock_;
     arriving_.push_back(&entry->second);
@@ -100,8 +98,8 @@ void scheduler::on_planned(step_planned planned) {
   if (!planned.stalled.empty()) {
     preempt_for(planned.stalled.front());
   }
-  if (planned.pool_full || !planned.spans.empty()) {
-    pool_full_ = planned.pool_full;
+  if (planned.pool_full() || !planned.spans.empty()) {
+    pool_full_ = planned.pool_full();
   }
   if (!planned.spans.empty()) {
     record(std::move(planned));
@@ -151,7 +149,7 @@ scheduled_sequence& scheduler::find(sequence_id id) {
 }
 
 bool scheduler::leave_queue(const scheduled_sequence& sequence) {
-  return waiting_.erase({sequence.deadline, sequence.spec.id}) > 0;
+  return waiting_.erase({sequence.deadline, sequence.id}) > 0;
 }
 
 /// A preempted sequence has been waited for already, so it goes ahead of all that came after it.
@@ -159,7 +157,7 @@ void scheduler::enqueue(scheduled_sequence& sequence, std::int32_t expected_hit)
   const std::int32_t cold_tokens =
       sequence.cache.preemptions > 0 ? 0 : sequence.prefill_tokens - expected_hit;
   sequence.deadline = sequence.submitted_at + patience * cold_tokens;
-  waiting_.emplace(sequence.deadline, sequence.spec.id);
+  waiting_.emplace(sequence.deadline, sequence.id);
 }
 
 void scheduler::note_leaving(scheduled_sequence& sequence) {
@@ -188,7 +186,7 @@ void scheduler::add_departures(step_plan& plan) {
       leaving_.push_back(sequence);
       continue;
     }
-    const departure leaves{sequence->spec.id, *sequence->leaving};
+    const departure leaves{sequence->id, *sequence->leaving};
     plan.departures.push_back(leaves);
     std::erase(running_, sequence);
     if (sequence->has_ended()) {
@@ -221,9 +219,9 @@ void scheduler::add_candidates(step_plan& plan) const {
   std::vector<std::pair<std::int64_t, sequence_id>> prefills;
   for (const scheduled_sequence* sequence : running_) {
     if (sequence->wants_decode()) {
-      plan.decodes.push_back(sequence->spec.id);
+      plan.decodes.push_back(sequence->id);
     } else if (sequence->wants_prefill()) {
-      prefills.emplace_back(sequence->deadline, sequence->spec.id);
+      prefills.emplace_back(sequence->deadline, sequence->id);
     }
   }
   std::copy_n(waiting_.begin(), std::min(free_seats(), std::ssize(waiting_)),
@@ -239,7 +237,7 @@ void scheduler::add_candidates(step_plan& plan) const {
 
 void scheduler::forget(const scheduled_sequence& sequence) {
   held_tokens_ -= sequence.prompt_tokens;
-  sequences_.erase(sequences_.find(sequence.spec.id));
+  sequences_.erase(sequences_.find(sequence.id));
 }
 
 void scheduler::start(const admission& admitted) {
@@ -274,7 +272,7 @@ void scheduler::record(step_planned planned) {
 /// waits where it is. Nobody is preempted while another's memory is about to come back.
 void scheduler::preempt_for(sequence_id stalled) {
   scheduled_sequence& youngest = *running_.back();
-  if (leaving_.empty() && youngest.spec.id != stalled) {
+  if (leaving_.empty() && youngest.id != stalled) {
     youngest.leaving = departure_reason::preempted;
     note_leaving(youngest);
   }
@@ -299,7 +297,7 @@ void scheduler::absorb(step_result result) {
     auto output =
         sequence.absorb(std::move(result.sequences[index]), share.position + share.length);
     if (sequence.known() > known) {
-      unreported_.push_back({share.id, sequence.tokens.back()});
+      unreported_.push_back({share.id, sequence.generated.back()});
     }
     if (output) {
       totals_.generated_tokens += output->token ? 1 : 0;

@@ -29,13 +29,13 @@ public:
   static constexpr std::int64_t admission_ticks = 256;
   /// Prompt tokens that one plan may carry beyond its first arrival, which bounds a step's cost.
   static constexpr std::int64_t max_arrival_tokens = 1 << 17;
-  /// Of all sequences' prompts together. Each sample has a copy, which no other limit counts.
+  /// Of all requests' prompts together, which no other limit counts.
   static constexpr std::int64_t max_held_tokens = 1 << 28;
 
   explicit scheduler(const engine_options& options);
 
   /// Queues all of them, or throws `failure` with `errc::overloaded`.
-  void submit(std::vector<sequence_spec>&& submitted);
+  void submit(submit_sequences submitted);
   /// Unknown ids are ignored.
   void drop(std::span<const sequence_id> ids);
   void on_planned(step_planned planned);

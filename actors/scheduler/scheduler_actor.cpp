@@ -17,7 +17,7 @@ public:
     return {
         [this](submit_sequences& submitted, step_output_sink& sink) {
           sink_ = std::move(sink);
-          return submit(std::move(submitted.sequences));
+          return submit(std::move(submitted));
         },
         [this](const drop_sequences& dropped) {
           advance([&] { scheduler_.drop(dropped.sequences); });
@@ -39,9 +39,9 @@ private:
   template <class Answer>
   using askers = std::vector<caf::typed_response_promise<Answer>>;
 
-  caf::result<sequences_queued> submit(std::vector<sequence_spec> sequences) {
+  caf::result<sequences_queued> submit(submit_sequences submitted) {
     try {
-      scheduler_.submit(std::move(sequences));
+      scheduler_.submit(std::move(submitted));
     } catch (const std::exception& thrown) {
       const error cause = to_error(thrown);
       if (cause.code != errc::overloaded) {

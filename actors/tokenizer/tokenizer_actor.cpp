@@ -106,8 +106,8 @@ private:
     submit_sequences submission;
     try {
       const auto max_tokens = fit_to_context(entry.request.stop, context_length_, prompt);
-      submission.sequences =
-          make_sequence_specs(entry.request, prompt, max_tokens, sequence_id(id.value()), *model_);
+      submission =
+          make_submission(entry.request, prompt, max_tokens, sequence_id(id.value()), *model_);
     } catch (const std::exception& thrown) {
       refuse(id, to_error(thrown));
       return;

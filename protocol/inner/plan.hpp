@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "troupe/protocol/inner/batch.hpp"
@@ -35,15 +35,12 @@ constexpr double token_work(std::int32_t position) {
 /// Tells the cache manager of a sequence, so that later plans need only its id. Allocates nothing.
 struct arrival {
   sequence_id id;
-  std::vector<token_id> tokens;  ///< The prompt, then what was generated before a preemption.
-  std::int32_t prompt_tokens = 0;
-  std::int32_t max_tokens = 0;  ///< The most that will ever follow the prompt.
-  std::vector<std::int32_t> boundaries;
-  std::string cache_salt;
+  std::shared_ptr<const sequence_spec> spec;  ///< One copy for all samples, and for both actors.
+  std::uint64_t seed = 0;
+  std::vector<token_id> generated;  ///< Before a preemption.
   /// The first position whose successor in the prompt is still to be scored. No hit passes it.
   std::optional<std::int32_t> score_from;
   bool resumed = false;
-  seat_setup sampler;  ///< Without its seat and history, which admission fills in.
 };
 
 struct sampled_token {
@@ -85,6 +82,7 @@ struct admission {
   sequence_id id;
   std::int32_t cached_tokens = 0;
   std::int32_t matched_tokens = 0;
+  bool passed = false;  ///< A candidate ahead of it found no room.
 };
 
 /// Positions [position, position + length) of a sequence.
@@ -101,7 +99,14 @@ struct step_planned {
   std::vector<admission> admissions;
   std::vector<planned_span> spans;   ///< In the batch's order. Without any, no batch was sent.
   std::vector<sequence_id> stalled;  ///< Decodes that found no room for their next page.
-  bool pool_full = false;            ///< A candidate found no room.
+  std::vector<sequence_id> no_room;  ///< Waiting candidates that the pool has no room for.
+  /// The first of those would fit but for the sequences that have passed, so no more may pass.
+  bool passing_closed = false;
+  /// The pool could keep what a sequence has computed while it lends its seat to another.
+  bool can_suspend = false;
+  std::int32_t state_tokens = 0;  ///< How many tokens of KV take as much memory as a state.
+
+  bool pool_full() const { return !stalled.empty() || !no_room.empty(); }
 };
 
 }  // namespace troupe

@@ -7,18 +7,28 @@
 #include <vector>
 
 #include "troupe/protocol/generation.hpp"
+#include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe {
 
+/// Who may hit a cache entry: sequences that are equal in both.
+struct cache_namespace {
+  std::string tenant;
+  std::string salt;
+
+  friend auto operator<=>(const cache_namespace&, const cache_namespace&) = default;
+};
+
+/// What all samples of a request have in common.
 struct sequence_spec {
-  sequence_id id;
   std::vector<token_id> prompt;
   /// Ascending prompt lengths at which a later prompt is likely to diverge: the end of the system
   /// and tool block, of the last user message if a template will drop the thinking after it, and of
   /// the last message.
   std::vector<std::int32_t> boundaries;
-  std::string cache_salt;
-  sampling_params sampling;  ///< Its seed is set.
+  cache_namespace owner;
+  std::optional<std::uint64_t> group;  ///< As in `generate_request`.
+  sampling_params sampling;            ///< Each sample replaces its seed.
   logprob_options logprobs;
   std::int32_t max_tokens = 0;  ///< The prompt plus this fits the context length.
   std::int32_t min_tokens = 0;
@@ -27,7 +37,9 @@ struct sequence_spec {
 
 /// The samples of one request. All are queued, or none is (`errc::overloaded`).
 struct submit_sequences {
-  std::vector<sequence_spec> sequences;
+  sequence_spec spec;
+  sequence_id first_id;              ///< The other samples have the ids that follow.
+  std::vector<std::uint64_t> seeds;  ///< One for each sample.
 };
 
 /// Precedes all output of the submitted sequences.

@@ -41,13 +41,14 @@ void check_json(const std::string& text) {
 }
 
 /// Plays the scheduler: the reply repeats the prompt.
-void run_sequence(const sequence_spec& spec, request_stream& stream, stream_effects& effects) {
+void run_sequence(sequence_id id, const sequence_spec& spec, request_stream& stream,
+                  stream_effects& effects) {
   const auto length = std::ssize(spec.prompt);
   TROUPE_ENSURE(length > 0 && spec.max_tokens >= 0 && length + spec.max_tokens <= context_length);
   const auto score = [&](token_id token) {
     return token_score{{token, -1}, {std::min<std::size_t>(spec.logprobs.top, 2), {token, -2}}};
   };
-  sequence_output output{spec.id};
+  sequence_output output{id};
   for (auto index = spec.logprobs.prompt_after.value_or(length - 1) + 1; index < length; ++index) {
     output.prompt_scores.push_back(score(spec.prompt[index]));
   }
@@ -56,7 +57,7 @@ void run_sequence(const sequence_spec& spec, request_stream& stream, stream_effe
     if (spec.logprobs.output) {
       output.score = score(*output.token);
     }
-    stream.read(std::exchange(output, {spec.id}), effects);
+    stream.read(std::exchange(output, {id}), effects);
   }
   output.end = generation_end{finish_reason::length};
   stream.read(output, effects);
@@ -71,8 +72,9 @@ generation_accepted run_request(generate_request& request, stream_effects& effec
   auto prompt = model.encode({request.prompt, encoding_limit(context_length)});
   const auto max_tokens = fit_to_context(request.stop, context_length, prompt);
   request_stream stream({}, {}, request, prompt, model, limits.max_unread_tokens);
-  for (const auto& spec : make_sequence_specs(request, prompt, max_tokens, {}, model)) {
-    run_sequence(spec, stream, effects);
+  const auto submission = make_submission(request, prompt, max_tokens, {}, model);
+  for (std::size_t sample = 0; sample < submission.seeds.size(); ++sample) {
+    run_sequence(sequence_id{sample}, submission.spec, stream, effects);
   }
   stream.abort({finish_reason::cancelled}, effects);
   generation_accepted accepted{.prompt_tokens = static_cast<std::int32_t>(prompt.tokens.size())};

@@ -32,9 +32,12 @@ clients::clients(dice& random, const scenario& shape, coverage& seen)
 
 submit_sequences clients::next_request() {
   --requests_left_;
-  submit_sequences request{source_.next()};
-  for (const sequence_spec& spec : request.sequences) {
-    sequences_[spec.id] = {.spec = spec, .expected = run_cold(spec, shape_.geometry.has_state())};
+  submit_sequences request = source_.next();
+  sequence_spec spec = request.spec;
+  for (std::size_t sample = 0; sample < request.seeds.size(); ++sample) {
+    const sequence_id id{request.first_id.value() + sample};
+    spec.sampling.seed = request.seeds[sample];
+    sequences_[id] = {.spec = spec, .expected = run_cold(id, spec, shape_.geometry.has_state())};
     ++open_;
   }
   return request;
@@ -88,7 +91,7 @@ void clients::check_progress(const step_plan& plan, const step_planned& planned)
   for (const departure& leaving : plan.departures) {
     running_.erase(leaving.id);
   }
-  if (planned.spans.empty() && !planned.pool_full) {
+  if (planned.spans.empty() && !planned.pool_full()) {
     TROUPE_ENSURE(plan.decodes.empty());
     for (const sequence_id id : plan.prefills) {
       TROUPE_ENSURE(!running_.empty() && !running_.contains(id));
@@ -127,7 +130,7 @@ void clients::check(const sequence_output& output) {
 std::int32_t clients::most_shared_with(const sequence& reader) const {
   std::int32_t most = 0;
   for (const auto& [id, other] : sequences_) {
-    if (id != reader.spec.id && other.spec.cache_salt == reader.spec.cache_salt) {
+    if (&other != &reader && other.spec.owner == reader.spec.owner) {
       most = std::max(most, cache::common_length(reader.spec.prompt,
                                                  followed_by(other.spec.prompt, other.expected)));
     }

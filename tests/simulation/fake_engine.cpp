@@ -54,13 +54,14 @@ bool fake_engine::holds_poison(const batch& work) const {
 }
 
 sequence_id fake_engine::submit(sequence_spec spec) {
-  const sequence_id id = spec.id = sequence_id{replies_.size()};
+  const sequence_id id{replies_.size()};
   spec.logprobs.output = true;
-  std::vector<sequence_output> cold = run_cold(spec, pool_.worker.geometry.has_state());
+  std::vector<sequence_output> cold = run_cold(id, spec, pool_.worker.geometry.has_state());
   if (std::ssize(spec.prompt) + spec.max_tokens > pool_.max_sequence_tokens) {
     cold = {{.id = id, .end = generation_end{.reason = finish_reason::failed}}};
   }
-  scheduler_.submit({std::move(spec)});
+  const std::uint64_t seed = spec.sampling.seed.value_or(0);
+  scheduler_.submit({std::move(spec), id, {seed}});
   expected_[id].assign(cold.begin(), cold.end());
   replies_[id] = {};
   return id;

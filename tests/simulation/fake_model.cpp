@@ -43,14 +43,14 @@ token_id fake_sampler::sample(word logits, std::int32_t position) {
   return token;
 }
 
-std::vector<sequence_output> run_cold(const sequence_spec& spec, bool has_state) {
+std::vector<sequence_output> run_cold(sequence_id id, const sequence_spec& spec, bool has_state) {
   const auto prompt_tokens = static_cast<std::int32_t>(spec.prompt.size());
   fake_pass pass{.has_state = has_state};
-  sequence_output next{.id = spec.id};
+  sequence_output next{.id = id};
   for (const token_id token : spec.prompt) {
     if (pass.position > spec.logprobs.prompt_after.value_or(prompt_tokens)) {
       if (!pass.has_finite_logits) {
-        return {failed(spec.id)};
+        return {failed(id)};
       }
       next.prompt_scores.push_back(score_of(pass.logits(), token));
     }
@@ -69,7 +69,7 @@ std::vector<sequence_output> run_cold(const sequence_spec& spec, bool has_state)
   std::vector<sequence_output> outputs;
   while (outputs.empty() || !outputs.back().end) {
     if (!pass.has_finite_logits) {
-      outputs.push_back(failed(spec.id));
+      outputs.push_back(failed(id));
       break;
     }
     const token_id token = sampler.sample(pass.logits(), pass.position);
@@ -82,7 +82,7 @@ std::vector<sequence_output> run_cold(const sequence_spec& spec, bool has_state)
     } else if (std::ssize(outputs) + 1 == spec.max_tokens) {
       next.end = {.reason = finish_reason::length};
     }
-    outputs.push_back(std::exchange(next, {.id = spec.id}));
+    outputs.push_back(std::exchange(next, {.id = id}));
     pass.consume(token);
   }
   return outputs;

@@ -65,8 +65,9 @@ private:
   std::optional<token_id> last_;
 };
 
-/// The outputs of a sequence that runs alone, in one piece and without a cache.
-std::vector<sequence_output> run_cold(const sequence_spec& spec, bool has_state);
+/// The outputs of a sequence that runs alone, in one piece and without a cache. Its seed is
+/// the spec's.
+std::vector<sequence_output> run_cold(sequence_id id, const sequence_spec& spec, bool has_state);
 /// Compares all but how they fared with the cache.
 bool same_output(const sequence_output& left, const sequence_output& right);
 

@@ -59,8 +59,8 @@ std::vector<token_id> request_source::next_prompt() {
   return prompt;
 }
 
-std::vector<sequence_spec> request_source::next() {
-  sequence_spec spec{.prompt = next_prompt(), .cache_salt = random_.one_in(8) ? "tenant" : ""};
+submit_sequences request_source::next() {
+  sequence_spec spec{.prompt = next_prompt(), .owner = {.salt = random_.one_in(8) ? "a" : ""}};
   remember(spec.prompt);
   const auto length = static_cast<std::int32_t>(spec.prompt.size());
   for (std::int32_t last = 0; last < length && random_.one_in(2);) {
@@ -80,12 +80,12 @@ std::vector<sequence_spec> request_source::next() {
     spec.logprobs.prompt_after = random_.below(length);
   }
 
-  std::vector<sequence_spec> samples(random_.one_in(5) ? random_.between(2, 4) : 1, spec);
-  for (sequence_spec& sample : samples) {
-    sample.id = sequence_id{++sequences_};
-    sample.sampling.seed = random_.below(3);  // Few, so that replies coincide too.
+  submit_sequences request{.spec = std::move(spec), .first_id = sequence_id{sequences_}};
+  for (auto samples = random_.one_in(5) ? random_.between(2, 4) : 1; samples > 0; --samples) {
+    request.seeds.push_back(random_.below(3));  // Few, so that replies coincide too.
+    ++sequences_;
   }
-  return samples;
+  return request;
 }
 
 }  // namespace troupe::simulation

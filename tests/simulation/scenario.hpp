@@ -52,7 +52,7 @@ public:
       : random_(random), context_length_(shape.context_length), crowded_(shape.crowded) {}
 
   /// The samples of one request.
-  std::vector<sequence_spec> next();
+  submit_sequences next();
   /// Offers a prompt with its output to later requests.
   void remember(std::vector<token_id> tokens) { known_.push_back(std::move(tokens)); }
 

@@ -186,9 +186,8 @@ private:
   void send_request() {
     submit_sequences request = world_.users.next_request();
     std::vector<sequence_id> ids;
-    ids.reserve(request.sequences.size());
-    for (const sequence_spec& spec : request.sequences) {
-      ids.push_back(spec.id);
+    while (ids.size() < request.seeds.size()) {
+      ids.emplace_back(request.first_id.value() + ids.size());
     }
     compat::request(self_, scheduler_, std::move(request), step_output_sink{client_actor{self_}})
         .then([](sequences_queued) {},

@@ -25,10 +25,11 @@ std::vector<token_id> all_stop_tokens(const stop_conditions& stop, const reply_r
   if (!stop.ignore_eos) {
     tokens.insert(model.stop_tokens().begin(), model.stop_tokens().end());
   }
-  if (tokens.size() > max_stop_tokens) {
+  // Validation bounds the request's own; a worker has room for as many again.
+  if (tokens.size() > 2 * std::size_t{max_stop_tokens}) {
     throw failure(errc::invalid_request,
                   fmt::format("stop_token_ids and the model's own may come to at most {}, not {}",
-                              max_stop_tokens, tokens.size()),
+                              2 * max_stop_tokens, tokens.size()),
                   "stop_token_ids");
   }
   return {tokens.begin(), tokens.end()};
@@ -75,15 +76,15 @@ std::int32_t fit_to_context(const stop_conditions& stop, std::int32_t context_le
   return max_tokens;
 }
 
-std::vector<sequence_spec> make_sequence_specs(const generate_request& request,
-                                               const encoded_prompt& prompt,
-                                               std::int32_t max_tokens, sequence_id first_id,
-                                               const model_tokenizer& model) {
+submit_sequences make_submission(const generate_request& request, const encoded_prompt& prompt,
+                                 std::int32_t max_tokens, sequence_id first_id,
+                                 const model_tokenizer& model) {
   const auto& forced = prompt.reply.forced_tokens;
   const auto forced_count = static_cast<std::int32_t>(forced.size());
   sequence_spec common{.prompt = prompt.tokens,
                        .boundaries = prompt.boundaries,
-                       .cache_salt = request.cache_salt,
+                       .owner = {request.tenant, request.cache_salt},
+                       .group = request.group,
                        .sampling = request.sampling,
                        .logprobs = scored_positions(request.logprobs, prompt),
                        .max_tokens = max_tokens - forced_count,
@@ -94,13 +95,11 @@ std::vector<sequence_spec> make_sequence_specs(const generate_request& request,
     common.sampling.top_k = 0;
   }
 
-  std::vector<sequence_spec> specs(request.samples - 1, common);
-  specs.push_back(std::move(common));
-  for (std::size_t sample = 0; sample < specs.size(); ++sample) {
-    specs[sample].id = sequence_id(first_id.value() + sample);
-    specs[sample].sampling.seed = sample_seed(request.sampling.seed.value(), sample);
+  submit_sequences submission{.spec = std::move(common), .first_id = first_id};
+  for (std::int32_t sample = 0; sample < request.samples; ++sample) {
+    submission.seeds.push_back(sample_seed(request.sampling.seed.value(), sample));
   }
-  return specs;
+  return submission;
 }
 
 }  // namespace troupe::tokenizer

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
 #include "troupe/protocol/inner/sequence.hpp"
@@ -21,11 +20,10 @@ constexpr std::int64_t encoding_limit(std::int32_t context_length) {
 std::int32_t fit_to_context(const stop_conditions& stop, std::int32_t context_length,
                             encoded_prompt& prompt);
 
-/// One sequence for each sample, with ids from `first_id` on. Its prompt ends with the forced
+/// One sequence for each sample, with ids from `first_id` on. The prompt ends with the forced
 /// tokens. The request's seed must be set: a sample's own depends on that and its index alone.
-std::vector<sequence_spec> make_sequence_specs(const generate_request& request,
-                                               const encoded_prompt& prompt,
-                                               std::int32_t max_tokens, sequence_id first_id,
-                                               const model_tokenizer& model);
+submit_sequences make_submission(const generate_request& request, const encoded_prompt& prompt,
+                                 std::int32_t max_tokens, sequence_id first_id,
+                                 const model_tokenizer& model);
 
 }  // namespace troupe::tokenizer

@@ -112,14 +112,21 @@ BOOST_AUTO_TEST_CASE(a_cancelled_prefill_is_resumed_and_its_follower_goes_on) {
   BOOST_TEST(chunked.stats().prefill_tokens == 900);
 }
 
-BOOST_AUTO_TEST_CASE(salts_share_neither_rows_nor_checkpoints_nor_work_in_flight) {
-  const sequence_id first = engine.submit({.prompt = text(0, 200), .cache_salt = "a"});
-  const sequence_id second = engine.submit({.prompt = text(0, 200), .cache_salt = "b"});
+BOOST_AUTO_TEST_CASE(namespaces_share_neither_rows_nor_checkpoints_nor_work_in_flight) {
+  const std::vector<cache_namespace> owners{
+      {"", "a"}, {"a", ""}, {"a", "b"}, {"ab", ""}, {"b", "b"}};
+  std::vector<sequence_id> ids;
+  ids.reserve(owners.size());
+  for (const cache_namespace& owner : owners) {
+    ids.push_back(engine.submit({.prompt = text(0, 200), .owner = owner}));
+  }
   engine.drain();
-  BOOST_TEST(engine.reply_to(first).first_step == engine.reply_to(second).first_step);
-  BOOST_TEST(engine.reply_to(second).cache.matched_tokens == 0);
+  for (const sequence_id id : ids) {
+    BOOST_TEST(engine.reply_to(id).first_step == 1);
+    BOOST_TEST(engine.reply_to(id).cache.matched_tokens == 0);
+  }
   BOOST_TEST(engine.run({.prompt = text(0, 200)}).cache.matched_tokens == 0);
-  BOOST_TEST(engine.run({.prompt = text(0, 200), .cache_salt = "b"}).cache.cached_tokens == 199);
+  BOOST_TEST(engine.run({.prompt = text(0, 200), .owner = {"a", "b"}}).cache.cached_tokens == 199);
 }
 
 BOOST_AUTO_TEST_CASE(a_hit_stops_before_the_scored_tokens_and_leaves_a_checkpoint_there) {

@@ -56,10 +56,10 @@ void measure() {
       ++submitted;
       const auto prompt =
           simulation::join(simulation::text(0, 1000), simulation::text(submitted, 3000));
-      scheduler.submit({{.id = sequence_id(submitted),
-                         .prompt = prompt,
-                         .boundaries = {1000, 3997},
-                         .max_tokens = 200 + submitted % 400}});
+      scheduler.submit(
+          {{.prompt = prompt, .boundaries = {1000, 3997}, .max_tokens = 200 + submitted % 400},
+           sequence_id(submitted),
+           {0}});
     }
     std::optional<step_plan> plan;
     const auto plan_next = [&] { plan = scheduler.next_plan(); };

@@ -54,16 +54,15 @@ BOOST_AUTO_TEST_CASE(no_stop_token_comes_before_min_tokens) {
 
 BOOST_AUTO_TEST_CASE(the_queue_takes_all_samples_or_none_and_a_drop_makes_room) {
   scheduling::scheduler scheduler({.max_running_requests = 1, .max_queued_requests = 2});
-  const auto sample = [](std::uint64_t id) {
-    return sequence_spec{.id = sequence_id{id}, .prompt = {1}};
+  const auto two_samples = [](std::uint64_t id) {
+    return submit_sequences{{.prompt = {1}}, sequence_id{id}, {0, 0}};
   };
-  scheduler.submit({sample(1), sample(2)});
-  BOOST_TEST(testing::fails_with("--max-queued-requests is 2", [&] {
-    scheduler.submit({sample(3), sample(4)});
-  }));
+  scheduler.submit(two_samples(1));
+  BOOST_TEST(
+      testing::fails_with("--max-queued-requests is 2", [&] { scheduler.submit(two_samples(3)); }));
   BOOST_TEST(scheduler.stats().queued == 2);
   scheduler.drop(std::vector{sequence_id{1}, sequence_id{77}});
-  scheduler.submit({sample(3), sample(4)});
+  scheduler.submit(two_samples(3));
   BOOST_TEST(scheduler.stats().queued == 3);
 }
 

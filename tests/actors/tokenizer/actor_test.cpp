@@ -80,7 +80,7 @@ struct stage {
   /// Returns the id of the request's first sequence too.
   std::pair<generation_accepted, sequence_id> start(generate_request asked, const stream_sink& to) {
     auto pending = request(std::move(asked), to);
-    const auto first = queue().sequences.at(0).id;
+    const auto first = queue().first_id;
     return {result_of<generation_accepted>(pending), first};
   }
 
@@ -147,7 +147,7 @@ BOOST_AUTO_TEST_CASE(unseeded_requests_differ) {
   std::set<std::uint64_t> seeds;
   for (int index = 0; index < 2; ++index) {
     auto pending = request(hello(), sink);
-    seeds.insert(queue().sequences.at(0).sampling.seed.value());
+    seeds.insert(queue().seeds.at(0));
     result_of<generation_accepted>(pending);
   }
   BOOST_TEST(seeds.size() == 2U);
@@ -184,10 +184,10 @@ BOOST_AUTO_TEST_CASE(a_sink_that_ends_cancels_at_every_stage) {
 
   BOOST_TEST((error_of(submitted).code == errc::unavailable));
   BOOST_TEST((error_of(encoding).code == errc::unavailable));
-  const auto late = queue().sequences;
+  const auto late = queue().first_id;
   BOOST_TEST((next_message<drop_sequences>(scheduler).sequences == std::vector{streaming}));
   BOOST_TEST((next_message<drop_sequences>(scheduler).sequences ==
-              std::vector{late.at(0).id, late.at(1).id}));
+              std::vector{late, sequence_id(late.value() + 1)}));
 }
 
 BOOST_AUTO_TEST_CASE(huge_prompts_delay_no_other) {

@@ -12,13 +12,12 @@ namespace {
 
 constexpr std::int32_t context_length = 100;
 
-std::vector<sequence_spec> specs_for(generate_request request,
-                                     std::int32_t context = context_length) {
+submit_sequences submission_for(generate_request request, std::int32_t context = context_length) {
   check_parameters(request, demo_options(), demo().vocab_size(), true);
   request.sampling.seed = request.sampling.seed.value_or(0);
   auto prompt = demo().encode({request.prompt, encoding_limit(context)});
   const auto max_tokens = fit_to_context(request.stop, context, prompt);
-  return make_sequence_specs(request, prompt, max_tokens, sequence_id(7), demo());
+  return make_submission(request, prompt, max_tokens, sequence_id(7), demo());
 }
 
 generate_request of_length(std::size_t length, std::optional<std::int32_t> max_tokens = {}) {
@@ -26,7 +25,7 @@ generate_request of_length(std::size_t length, std::optional<std::int32_t> max_t
 }
 
 error refusal(const generate_request& request) {
-  return failure_of([&] { specs_for(request); });
+  return failure_of([&] { submission_for(request); });
 }
 
 }  // namespace
@@ -74,9 +73,9 @@ BOOST_AUTO_TEST_CASE(bad_values_name_their_field) {
 }
 
 BOOST_AUTO_TEST_CASE(the_prompt_and_output_fit_the_context) {
-  BOOST_TEST(specs_for(of_length(40)).at(0).max_tokens == 60);
-  BOOST_TEST(specs_for(of_length(40, 60)).at(0).max_tokens == 60);
-  BOOST_TEST(specs_for(of_length(100, 0)).at(0).max_tokens == 0);
+  BOOST_TEST(submission_for(of_length(40)).spec.max_tokens == 60);
+  BOOST_TEST(submission_for(of_length(40, 60)).spec.max_tokens == 60);
+  BOOST_TEST(submission_for(of_length(100, 0)).spec.max_tokens == 0);
 
   BOOST_TEST(refusal(of_length(101, 0)).message ==
              "The input (101 tokens) is longer than the model's context length (100 tokens).");
@@ -93,38 +92,38 @@ BOOST_AUTO_TEST_CASE(the_prompt_and_output_fit_the_context) {
 BOOST_AUTO_TEST_CASE(each_sample_has_its_own_repeatable_seed) {
   auto request = of_length(3);
   request.samples = 8;
-  request.cache_salt = "tenant";
+  request.cache_salt = "salt";
+  request.tenant = "tenant";
   std::set<std::uint64_t> seeds;
   for (const std::uint64_t seed : {0ULL, 1ULL, 1ULL << 32U}) {
     request.sampling.seed = seed;
-    for (const auto& spec : specs_for(request)) {
-      seeds.insert(spec.sampling.seed.value());
-      BOOST_TEST(spec.cache_salt == "tenant");
-    }
+    const auto submission = submission_for(request);
+    seeds.insert(submission.seeds.begin(), submission.seeds.end());
+    BOOST_TEST((submission.spec.owner == cache_namespace{"tenant", "salt"}));
   }
   BOOST_TEST(seeds.size() == 24U);
-  BOOST_TEST(specs_for(request).back().id.value() == 14U);
-  BOOST_TEST(seeds.contains(specs_for(of_length(3)).at(0).sampling.seed.value()));
+  BOOST_TEST(submission_for(request).first_id.value() == 7U);
+  BOOST_TEST(seeds.contains(submission_for(of_length(3)).seeds.at(0)));
 }
 
 BOOST_AUTO_TEST_CASE(stop_tokens_are_the_union) {
   auto request = of_length(3);
   request.stop.tokens = {5, im_end, 5};
-  BOOST_TEST(specs_for(request).at(0).stop_tokens == tokens({5, eos, im_end}));
+  BOOST_TEST(submission_for(request).spec.stop_tokens == tokens({5, eos, im_end}));
   request.stop = {.tokens = {5}, .ignore_eos = true};
-  BOOST_TEST(specs_for(request).at(0).stop_tokens == tokens({5}));
+  BOOST_TEST(submission_for(request).spec.stop_tokens == tokens({5}));
 }
 
 BOOST_AUTO_TEST_CASE(forced_tokens_count_as_output) {
   const chat_prompt chat{
       .messages = {{"user", "Oslo?"}}, .tools = weather_tools, .choice = tool_choice::required};
   const auto length = std::ssize(demo().encode({chat}).tokens);
-  const auto spec = specs_for({chat, {}, {.max_tokens = 10}, {.output = true}}, 1000).at(0);
+  const auto spec = submission_for({chat, {}, {.max_tokens = 10}, {.output = true}}, 1000).spec;
   BOOST_TEST(std::ssize(spec.prompt) == length + 2);
   BOOST_TEST(spec.max_tokens == 8);
   BOOST_TEST(spec.logprobs.prompt_after.value() == length - 1);
 
-  const auto cut = specs_for({chat, {}, {.max_tokens = 1}}, 1000).at(0);
+  const auto cut = submission_for({chat, {}, {.max_tokens = 1}}, 1000).spec;
   BOOST_TEST(std::ssize(cut.prompt) == length + 1);
   BOOST_TEST(cut.max_tokens == 0);
 }
