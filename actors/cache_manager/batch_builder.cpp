@@ -125,7 +125,7 @@ void batch_builder::arrive(arrival&& arrived, step_planned& planned) {
 }
 
 void batch_builder::add_decodes(const step_plan& plan, draft& step) {
-  for (const sequence_id id : plan.decodes) {
+  for (const auto& [id, drafts] : plan.decodes) {
     if (step.tokens_left == 0) {
       return;
     }

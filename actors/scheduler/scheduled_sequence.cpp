@@ -2,20 +2,19 @@
 
 #include <algorithm>
 #include <iterator>
+#include <span>
 #include <utility>
 
 namespace troupe::scheduling {
 namespace {
 
-std::optional<generation_end> end_of(const scheduled_sequence& sequence) {
-  const sequence_spec& spec = *sequence.spec;
-  const std::int32_t generated = sequence.known() - sequence.prompt_tokens;
-  const token_id last = generated == 0 ? 0 : sequence.generated.back();
-  if (generated > spec.min_tokens &&
-      std::find(spec.stop_tokens.begin(), spec.stop_tokens.end(), last) != spec.stop_tokens.end()) {
-    return generation_end{.reason = finish_reason::stop, .stop_token = last};
+std::optional<generation_end> end_of(const sequence_spec& spec, std::span<const token_id> output) {
+  const auto& stops = spec.stop_tokens;
+  if (std::ssize(output) > spec.min_tokens &&
+      std::find(stops.begin(), stops.end(), output.back()) != stops.end()) {
+    return generation_end{.reason = finish_reason::stop, .stop_token = output.back()};
   }
-  if (generated >= spec.max_tokens) {
+  if (std::ssize(output) >= spec.max_tokens) {
     return generation_end{.reason = finish_reason::length};
   }
   return std::nullopt;
@@ -58,23 +57,31 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
     auto output = fail({errc::internal, "the model's logits are not finite for this input"});
     return has_reader ? std::optional(std::move(output)) : std::nullopt;
   }
-  TROUPE_ENSURE(result.token.has_value() == (spec->max_tokens > 0 && end >= prefill_tokens));
-  if (result.token) {
-    TROUPE_ENSURE(end == known());
-    generated.push_back(*result.token);
-  }
+  TROUPE_ENSURE(result.tokens.empty() != (spec->max_tokens > 0 && end >= prefill_tokens));
   std::move(result.prompt_scores.begin(), result.prompt_scores.end(),
             std::back_inserter(prompt_scores));
-  if (!has_reader || end < prefill_tokens) {
+  if (end < prefill_tokens) {
     return std::nullopt;
   }
   sequence_output output{.id = id,
-                         .token = result.token,
-                         .score = std::move(result.score),
+                         .tokens = std::move(result.tokens),
+                         .scores = std::move(result.scores),
                          .prompt_scores = std::exchange(prompt_scores, {}),
-                         .cache = cache,
-                         .end = end_of(*this)};
+                         .cache = cache};
+  // The reader gets nothing past the end, but the cache must know all that the state has consumed.
+  const std::size_t before = generated.size();
+  generated.insert(generated.end(), output.tokens.begin(), output.tokens.end());
+  if (!has_reader) {
+    return std::nullopt;
+  }
+  std::size_t kept = 0;
+  do {
+    kept = std::min(kept + 1, output.tokens.size());
+    output.end = end_of(*spec, std::span(generated).first(before + kept));
+  } while (!output.end && kept < output.tokens.size());
   if (output.end) {
+    output.tokens.resize(kept);
+    output.scores.resize(std::min(kept, output.scores.size()));
     leaving = departure_reason::ended;
   }
   return output;

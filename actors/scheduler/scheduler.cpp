@@ -219,7 +219,7 @@ void scheduler::add_candidates(step_plan& plan) const {
   std::vector<std::pair<std::int64_t, sequence_id>> prefills;
   for (const scheduled_sequence* sequence : running_) {
     if (sequence->wants_decode()) {
-      plan.decodes.push_back(sequence->id);
+      plan.decodes.push_back({sequence->id});
     } else if (sequence->wants_prefill()) {
       prefills.emplace_back(sequence->deadline, sequence->id);
     }
@@ -244,6 +244,7 @@ void scheduler::start(const admission& admitted) {
   scheduled_sequence& sequence = find(admitted.id);
   leave_queue(sequence);
   sequence.phase = phase::running;
+  sequence.planned = admitted.cached_tokens;
   if (sequence.cache.preemptions == 0) {
     sequence.cache.cached_tokens = admitted.cached_tokens;
     sequence.cache.matched_tokens = admitted.matched_tokens;
@@ -256,7 +257,7 @@ void scheduler::record(step_planned planned) {
   step_record step{.step = planned.step, .spans = std::move(planned.spans)};
   for (const planned_span& share : step.spans) {
     scheduled_sequence& sequence = find(share.id);
-    sequence.planned = share.position + share.length;
+    sequence.planned += share.length;
     ++sequence.steps_in_flight;
     if (share.position < sequence.prefill_tokens) {
       step.prefill_work += share.length * token_work(share.position);
@@ -296,11 +297,15 @@ void scheduler::absorb(step_result result) {
     const std::int32_t known = sequence.known();
     auto output =
         sequence.absorb(std::move(result.sequences[index]), share.position + share.length);
-    if (sequence.known() > known) {
-      unreported_.push_back({share.id, sequence.generated.back()});
+    for (std::int32_t position = known; position < sequence.known(); ++position) {
+      unreported_.push_back({share.id, sequence.generated[position - sequence.prompt_tokens]});
+    }
+    if (share.position >= sequence.prefill_tokens && sequence.known() > known) {
+      unreported_.back().rejected_drafts = share.length - (sequence.known() - known);
+      sequence.planned -= unreported_.back().rejected_drafts;
     }
     if (output) {
-      totals_.generated_tokens += output->token ? 1 : 0;
+      totals_.generated_tokens += std::ssize(output->tokens);
       output_.sequences.push_back(std::move(*output));
     }
     clear_of_suspicion(sequence);

@@ -93,9 +93,10 @@ std::vector<sequence_result> sampling_step::read() const {
     if (entry.drawn_row) {
       const token_id token = tokens.host[*entry.drawn_row];
       finite = finite && token != kernels::no_token;
-      result.token = token;
+      result.tokens.push_back(token);
       if (entry.scores_output) {
-        result.score = read_score(output_scores.value(), *entry.drawn_row, token, entry.top_count);
+        result.scores.push_back(
+            read_score(output_scores.value(), *entry.drawn_row, token, entry.top_count));
       }
     }
     results.push_back(finite ? std::move(result)

@@ -35,6 +35,7 @@ public:
           });
         },
         [this](const batch& work) { step([&] { loaded().launch(work); }); },
+        [](const step_masks&) {},
         [this](device_signal) { step([] {}); },
     };
   }

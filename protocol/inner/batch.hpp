@@ -96,10 +96,15 @@ struct batch_sequence {
   /// Scores `scored_tokens[i]` as the successor of position `scored_from + i` of this share.
   std::int32_t scored_from = 0;
   std::vector<token_id> scored_tokens;
-  bool sample = false;  ///< Draws the token for position end().
+  bool sample = false;  ///< Draws the token that follows.
+  bool masked = false;  ///< The draw waits for its mask in `step_masks`.
+  /// Guesses at the tokens after a decode's own. Each is accepted while it equals the draw, and the
+  /// state consumes only those. Until the rejected ones are reported, later shares of the sequence
+  /// have a `position` that is too high by their number, and the seat knows the true one.
+  std::vector<token_id> drafts;
 
   std::int32_t length() const {
-    return tokens.empty() ? 1 : static_cast<std::int32_t>(tokens.size());
+    return static_cast<std::int32_t>((tokens.empty() ? 1 : tokens.size()) + drafts.size());
   }
   std::int32_t end() const { return position + length(); }
 };
@@ -116,10 +121,25 @@ struct batch {
   std::vector<batch_sequence> sequences;
 };
 
+struct token_mask {
+  sequence_id id;
+  std::vector<std::uint32_t>
+      allowed;  ///< Token t may be drawn if bit t % 32 of word t / 32 is set.
+};
+
+/// For the first worker, which alone draws: one mask for each `masked` sequence of a batch, in its
+/// order. It may come before or after the batch. The forward pass does not wait for it, but the
+/// draws and all later batches do. One of an earlier epoch is dropped.
+struct step_masks {
+  std::uint32_t epoch = 0;
+  std::uint64_t step = 0;
+  std::vector<token_mask> masks;
+};
+
 struct sequence_result {
   sequence_id id;
-  std::optional<token_id> token;
-  std::optional<token_score> score;
+  std::vector<token_id> tokens;     ///< If it samples: the accepted drafts, then one more.
+  std::vector<token_score> scores;  ///< One for each token, if its seat asks for them.
   std::vector<token_score> prompt_scores;
   bool not_finite = false;  ///< The logits held NaN or infinity, so nothing above is set.
 };

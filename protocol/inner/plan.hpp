@@ -46,6 +46,13 @@ struct arrival {
 struct sampled_token {
   sequence_id id;
   token_id token = 0;
+  std::int32_t rejected_drafts = 0;  ///< Of the step whose last token this is.
+};
+
+/// One token of a running sequence, and as many of the drafts as there is room for.
+struct planned_decode {
+  sequence_id id;
+  std::vector<token_id> drafts;
 };
 
 enum class departure_reason : std::uint8_t {
@@ -66,8 +73,8 @@ struct step_plan {
   std::vector<sampled_token> sampled;
   std::vector<departure> departures;
   std::vector<arrival> arrivals;
-  std::vector<sequence_id> decodes;   ///< One token each, oldest first.
-  std::vector<sequence_id> prefills;  ///< Running and waiting ones, most urgent first.
+  std::vector<planned_decode> decodes;  ///< Oldest first.
+  std::vector<sequence_id> prefills;    ///< Running and waiting ones, most urgent first.
   std::int32_t token_budget = 0;
   std::optional<double> work_budget;  ///< Bounds the prefills' `token_work`.
 };

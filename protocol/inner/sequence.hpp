@@ -32,7 +32,8 @@ struct sequence_spec {
   logprob_options logprobs;
   std::int32_t max_tokens = 0;  ///< The prompt plus this fits the context length.
   std::int32_t min_tokens = 0;
-  std::vector<token_id> stop_tokens;
+  std::vector<token_id> stop_tokens;  ///< Ascending.
+  bool masked = false;                ///< Each draw waits for a mask in `step_masks`.
 };
 
 /// The samples of one request. All are queued, or none is (`errc::overloaded`).
@@ -53,11 +54,11 @@ struct drop_sequences {
 
 struct sequence_output {
   sequence_id id;
-  std::optional<token_id> token;
-  std::optional<token_score> score;
+  std::vector<token_id> tokens;
+  std::vector<token_score> scores;         ///< One for each token, if they were asked for.
   std::vector<token_score> prompt_scores;  ///< All of them, in the sequence's first output.
   cache_usage cache;
-  std::optional<generation_end> end;  ///< `stop` (with its token), `length` or `failed`.
+  std::optional<generation_end> end;  ///< `stop` (at the last token), `length` or `failed`.
 };
 
 /// What one step produced.

@@ -20,6 +20,7 @@ using worker_actor = compat::typed_actor<
     caf::result<worker_report>(load_model),
     caf::result<worker_bound>(bind_worker, step_result_sink),
     caf::result<void>(batch),
+    caf::result<void>(step_masks),
     caf::result<void>(device_signal)>;
 // clang-format on
 using worker_list = std::vector<worker_actor>;

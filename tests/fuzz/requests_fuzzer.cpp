@@ -53,9 +53,9 @@ void run_sequence(sequence_id id, const sequence_spec& spec, request_stream& str
     output.prompt_scores.push_back(score(spec.prompt[index]));
   }
   for (std::int32_t index = 0; index < std::min(spec.max_tokens, most_reply_tokens); ++index) {
-    output.token = spec.prompt[index % length];
+    output.tokens = {spec.prompt[index % length]};
     if (spec.logprobs.output) {
-      output.score = score(*output.token);
+      output.scores = {score(output.tokens.front())};
     }
     stream.read(std::exchange(output, {id}), effects);
   }

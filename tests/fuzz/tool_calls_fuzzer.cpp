@@ -52,7 +52,7 @@ std::vector<std::string> read_reply(const family& reader, const generate_request
                         engine_options().max_unread_tokens);
   stream_effects effects;
   for (const auto token : tokens) {
-    stream.read({sequence, token}, effects);
+    stream.read({sequence, {token}}, effects);
     stream.acknowledge(token % 3 == 0 ? 1 : 0, effects);
   }
   stream.read({.id = sequence, .end = generation_end{finish_reason::stop}}, effects);

@@ -14,9 +14,7 @@ namespace {
 std::vector<token_id> followed_by(std::vector<token_id> tokens,
                                   const std::vector<sequence_output>& outputs) {
   for (const sequence_output& output : outputs) {
-    if (output.token) {
-      tokens.push_back(*output.token);
-    }
+    tokens.insert(tokens.end(), output.tokens.begin(), output.tokens.end());
   }
   return tokens;
 }

@@ -140,9 +140,7 @@ void fake_engine::collect_output() {
     if (answer.tokens.empty()) {
       answer.first_step = std::ssize(batches_);
     }
-    if (output.token) {
-      answer.tokens.push_back(*output.token);
-    }
+    answer.tokens.insert(answer.tokens.end(), output.tokens.begin(), output.tokens.end());
     answer.cache = output.cache;
     answer.end = output.end;
   }

@@ -73,9 +73,9 @@ std::vector<sequence_output> run_cold(sequence_id id, const sequence_spec& spec,
       break;
     }
     const token_id token = sampler.sample(pass.logits(), pass.position);
-    next.token = token;
+    next.tokens = {token};
     if (spec.logprobs.output) {
-      next.score = score_of(pass.logits(), token);
+      next.scores = {score_of(pass.logits(), token)};
     }
     if (contains(spec.stop_tokens, token)) {
       next.end = {.reason = finish_reason::stop, .stop_token = token};
@@ -92,11 +92,9 @@ bool same_output(const sequence_output& left, const sequence_output& right) {
   const bool same_end = left.end && right.end ? left.end->reason == right.end->reason &&
                                                     left.end->stop_token == right.end->stop_token
                                               : !left.end && !right.end;
-  const bool same_output_score = left.score && right.score ? same_score(*left.score, *right.score)
-                                                           : !left.score && !right.score;
-  return left.id == right.id && left.token == right.token && same_end && same_output_score &&
-         std::equal(left.prompt_scores.begin(), left.prompt_scores.end(),
-                    right.prompt_scores.begin(), right.prompt_scores.end(), same_score);
+  return left.id == right.id && left.tokens == right.tokens && same_end &&
+         std::ranges::equal(left.scores, right.scores, same_score) &&
+         std::ranges::equal(left.prompt_scores, right.prompt_scores, same_score);
 }
 
 }  // namespace troupe::simulation

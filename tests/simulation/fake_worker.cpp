@@ -140,9 +140,9 @@ sequence_result fake_worker::forward(const batch_sequence& share) {
   }
   if (share.sample) {
     finite = finite && pass.has_finite_logits;
-    result.token = sampler->sample(pass.logits(), pass.position);
+    result.tokens.push_back(sampler->sample(pass.logits(), pass.position));
     if (sampler->scores_output()) {
-      result.score = score_of(pass.logits(), *result.token);
+      result.scores.push_back(score_of(pass.logits(), result.tokens.back()));
     }
   }
   return finite ? result : sequence_result{.id = share.id, .not_finite = true};

@@ -68,6 +68,7 @@ public:
           queued_.push_back(std::move(work));
           signal();
         },
+        [](const step_masks&) {},
         [this](const device_signal&) {
           if (world_.random.one_in(world_.shape.device_lag)) {
             world_.guard([&] { run_oldest(); });

@@ -43,14 +43,19 @@ void sample_decoder::read(const sequence_output& output, generation_delta& delta
   if (!std::exchange(started_, true)) {
     read_prompt(output, delta);
   }
-  if (output.token) {
-    read_token(*output.token, output.end && output.end->stop_token, delta);
-    if (output.score) {
-      delta.scores.push_back(model_.spell(*output.score));
+  // A stop string may end the sample before the step's last token.
+  std::size_t index = 0;
+  for (; index < output.tokens.size() && (index == 0 || !stops_.found()); ++index) {
+    const bool is_last = index + 1 == output.tokens.size();
+    read_token(output.tokens[index], is_last && output.end && output.end->stop_token, delta);
+    if (!output.scores.empty()) {
+      delta.scores.push_back(model_.spell(output.scores[index]));
     }
   }
-  if (output.end || stops_.found()) {
-    finish(output.end.value_or(generation_end{}), delta);
+  if (output.end && index == output.tokens.size()) {
+    finish(*output.end, delta);
+  } else if (stops_.found()) {
+    finish({}, delta);
   }
 }
 

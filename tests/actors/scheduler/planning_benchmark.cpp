@@ -30,7 +30,7 @@ step_result made_up_result(const batch& work) {
   step_result result{.step = work.step, .device_us = 35'000};
   for (const batch_sequence& share : work.sequences) {
     result.sequences.push_back(
-        {.id = share.id, .token = share.sample ? std::optional(1) : std::nullopt});
+        {.id = share.id, .tokens = std::vector<token_id>(share.sample ? 1 : 0, 1)});
   }
   return result;
 }

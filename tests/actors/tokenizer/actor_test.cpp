@@ -119,8 +119,8 @@ BOOST_AUTO_TEST_CASE(a_request_streams_to_its_end) {
   BOOST_TEST(accepted.prompt.at(0).id == encode("Hello").front());
 
   const sequence_id second(first.value() + 1);
-  emit({{first, byte_tokens("!").front()}, {second, byte_tokens("a").front()}});
-  emit({{first, 1}, {.id = second, .end = generation_end{finish_reason::length}}});
+  emit({{first, byte_tokens("!")}, {second, byte_tokens("a")}});
+  emit({{first, {1}}, {.id = second, .end = generation_end{finish_reason::length}}});
   BOOST_TEST(next_message<generation_delta>(client).end.value().stop_string.value() == "!");
   BOOST_TEST(next_message<generation_delta>(client).text == "a");
   const auto last = next_message<generation_delta>(client);
@@ -157,14 +157,14 @@ BOOST_AUTO_TEST_CASE(acknowledgement_and_cancellation) {
   auto asked = hello();
   asked.window = 1;
   const auto [accepted, sequence] = start(asked, sink);
-  emit({{sequence, 1}, {sequence, 2}, {sequence, 3}});
+  emit({{sequence, {1}}, {sequence, {2}}, {sequence, {3}}});
   BOOST_TEST(next_message<generation_delta>(client).tokens == tokens({1}));
   compat::send(client.ptr(), tokenizer, acknowledge_deltas{accepted.request});
   BOOST_TEST(next_message<generation_delta>(client).tokens == tokens({2, 3}));
 
   compat::send(client.ptr(), tokenizer, cancel_request{accepted.request});
   compat::send(client.ptr(), tokenizer, cancel_request{accepted.request});
-  emit({{sequence, 4}});
+  emit({{sequence, {4}}});
   BOOST_TEST(
       (next_message<generation_delta>(client).end.value().reason == finish_reason::cancelled));
   BOOST_TEST(next_message<drop_sequences>(scheduler).sequences.size() == 1U);
@@ -205,7 +205,7 @@ BOOST_AUTO_TEST_CASE(huge_prompts_delay_no_other) {
 BOOST_AUTO_TEST_CASE(a_bad_token_fails_only_its_request) {
   const auto broken = start(hello(), sink).second;
   const auto healthy = start(hello(), sink).second;
-  emit({{broken, 5000}, {healthy, 1}});
+  emit({{broken, {5000}}, {healthy, {1}}});
   BOOST_TEST((next_message<generation_delta>(client).end.value().reason == finish_reason::failed));
   BOOST_TEST(next_message<generation_delta>(client).tokens == tokens({1}));
 }

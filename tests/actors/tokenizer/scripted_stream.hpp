@@ -18,14 +18,14 @@ struct scripted_stream {
 
   void say(const tokens& script, std::uint64_t sample = 0) {
     for (const auto token : script) {
-      stream.read({.id = sequence_id(1 + sample), .token = token}, effects);
+      stream.read({.id = sequence_id(1 + sample), .tokens = {token}}, effects);
     }
   }
 
   void end(finish_reason reason, std::optional<token_id> stop_token = {},
            std::uint64_t sample = 0) {
     stream.read({.id = sequence_id(1 + sample),
-                 .token = stop_token,
+                 .tokens = stop_token ? tokens{*stop_token} : tokens{},
                  .end = generation_end{reason, stop_token}},
                 effects);
   }

@@ -127,7 +127,8 @@ BOOST_AUTO_TEST_CASE(forced_tokens_are_output_with_their_scores) {
   scripted_stream script({.logprobs = {.output = true, .prompt_after = 1}},
                          {.parse_tool_calls = true, .forced_tokens = forced});
   const auto brace = byte_tokens("{").front();
-  sequence_output first{sequence_id(1), brace, token_score{{brace, -1}, {{eos, -2}}}, {{{3, -3}}}};
+  sequence_output first{
+      sequence_id(1), {brace}, {token_score{{brace, -1}, {{eos, -2}}}}, {{{3, -3}}}};
   for (const auto token : forced) {
     first.prompt_scores.push_back({{token, -4}});
   }

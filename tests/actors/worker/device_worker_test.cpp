@@ -54,7 +54,7 @@ BOOST_AUTO_TEST_CASE(a_foreign_translator_is_refused) {
   BOOST_TEST(fails_with("a second translator", [&] {
     worker.bind({{translator_id{2}, 1}, binding.geometry, binding.pool_bytes});
   }));
-  BOOST_TEST(run(first_batch()).token.has_value());
+  BOOST_TEST(run(first_batch()).tokens.size() == 1U);
 }
 
 BOOST_AUTO_TEST_CASE(another_geometry_is_refused) {
@@ -72,7 +72,7 @@ BOOST_AUTO_TEST_CASE(batches_come_after_the_binding_in_order_and_in_its_epoch) {
   ++binding.identity.epoch;
   worker.bind(binding);
   BOOST_TEST(refuses(work, "another epoch"));
-  BOOST_TEST(run(first_batch()).token.has_value());
+  BOOST_TEST(run(first_batch()).tokens.size() == 1U);
 }
 
 BOOST_AUTO_TEST_CASE(entries_outside_the_pool_are_refused) {
@@ -91,18 +91,18 @@ BOOST_AUTO_TEST_CASE(a_state_that_was_never_cleared_gives_no_token) {
   work.transfers.clear();
   const auto result = run(work);
   BOOST_TEST(result.not_finite);
-  BOOST_TEST(!result.token);
+  BOOST_TEST(result.tokens.empty());
 }
 
 BOOST_AUTO_TEST_CASE(a_token_fed_on_the_device_equals_one_that_is_given) {
   worker.bind(binding);
-  const auto drawn = run(first_batch()).token.value();
+  const auto drawn = run(first_batch()).tokens.at(0);
   batch next{
       .identity = binding.identity,
       .serial = 1,
       .transfers = {state_copy{state_at(0), state_at(1)}, page_copy{page_at(20), page_at(21)}},
       .sequences = {{.position = 4, .pages = {page_at(20)}, .state = state_at(0), .sample = true}}};
-  const auto fed = run(next).score.value().actual;
+  const auto fed = run(next).scores.at(0).actual;
   const auto given = run({.identity = binding.identity,
                           .serial = 2,
                           .sequences = {{.position = 4,
@@ -110,7 +110,7 @@ BOOST_AUTO_TEST_CASE(a_token_fed_on_the_device_equals_one_that_is_given) {
                                          .pages = {page_at(21)},
                                          .state = state_at(1),
                                          .sample = true}}})
-                         .score.value()
+                         .scores.at(0)
                          .actual;
   BOOST_TEST(fed.token == given.token);
   BOOST_TEST(fed.logprob == given.logprob);
