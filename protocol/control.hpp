@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,7 @@ struct engine_health {
 
 struct tokenize_request {
   troupe::prompt prompt;
+  std::string tenant;  ///< Tenants take turns at the threads that work on long texts.
 };
 
 struct tokenized {
@@ -49,6 +51,8 @@ struct tokenized {
 struct detokenize_request {
   std::vector<token_id> tokens;
   bool skip_special_tokens = true;
+  std::string tenant;                     ///< As in `tokenize_request`.
+  std::optional<std::int64_t> max_bytes;  ///< A longer text is refused before it is built.
 };
 
 struct detokenized {

@@ -1,7 +1,9 @@
 // A generation request and the stream that answers it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +23,8 @@ struct stop_conditions {
   std::vector<token_id> tokens;  ///< In addition to the model's own.
   bool ignore_eos = false;       ///< Leaves out the model's own stop tokens.
   bool keep_stop_text = false;
+  /// In addition to `strings`. The requests of a batch can point to one list, and none copies it.
+  std::shared_ptr<const std::vector<std::string>> shared_strings;
 };
 
 struct generate_request {
@@ -74,6 +78,15 @@ struct tool_call_delta {
   std::string arguments;
 };
 
+enum class part_kind : std::uint8_t { reasoning, text, call };
+
+/// A stretch of a delta: the next `bytes` of its `reasoning` or its `text`, or the next entry of
+/// its `tool_calls`.
+struct reply_part {
+  part_kind kind = part_kind::text;
+  std::size_t bytes = 0;  ///< 0 for a call.
+};
+
 enum class finish_reason : std::uint8_t { stop, length, tool_calls, cancelled, failed };
 
 struct generation_end {
@@ -104,6 +117,8 @@ struct generation_delta {
   cache_usage cache;
   std::optional<generation_end> end;
   std::int32_t reasoning_tokens = 0;  ///< How many of `tokens` were spent on `reasoning`.
+  /// All of `reasoning`, `text` and `tool_calls`, in the order in which the model wrote them.
+  std::vector<reply_part> parts;
 };
 
 /// Reopens a request's window by that many deltas.

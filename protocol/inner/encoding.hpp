@@ -18,9 +18,13 @@ struct encode_prompt {
 
 /// A parameter that may be a string, for formats that write a call's values without quotes.
 struct text_parameter {
-  std::string tool;
   std::string name;
   std::vector<std::string> other_types;  ///< What else it may be, in JSON Schema's words.
+};
+
+struct tool_signature {
+  std::string name;
+  std::vector<text_parameter> text_parameters;
 };
 
 enum class reasoning_start : std::uint8_t {
@@ -35,7 +39,7 @@ struct reply_rules {
   std::int32_t first_call_number = 0;   ///< Calls are numbered over the whole conversation.
   std::vector<token_id> forced_tokens;  ///< The reply starts with these.
   std::vector<token_id> stop_tokens;    ///< In addition to the model's and the request's.
-  std::vector<text_parameter> text_parameters;
+  std::vector<tool_signature> tools;
   reasoning_start reasoning = reasoning_start::never;
 };
 

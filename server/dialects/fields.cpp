@@ -121,7 +121,8 @@ generate_request read_sampling(const json::value& fields, const sampling_params&
       .repetition_penalty = fields["repetition_penalty"].real_or(defaults.repetition_penalty),
       .logit_biases = read_logit_biases(fields["logit_bias"]),
   };
-  request.stop.strings = read_stop_strings(fields["stop"], context.options.engine);
+  request.stop.shared_strings = std::make_shared<const std::vector<std::string>>(
+      read_stop_strings(fields["stop"], context.options.engine));
   for (const auto& token : fields["stop_token_ids"].items(max_stop_tokens)) {
     request.stop.tokens.push_back(token.integer());
   }

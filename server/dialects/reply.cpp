@@ -23,16 +23,10 @@ void move_onto(std::vector<T>& earlier, std::vector<T>& later) {
 }  // namespace
 
 void merge(generation_delta& earlier, generation_delta later) {
-  earlier.text += later.text;
-  earlier.reasoning += later.reasoning;
-  earlier.reasoning_tokens += later.reasoning_tokens;
-  for (auto& call : later.tool_calls) {
-    if (!earlier.tool_calls.empty() && earlier.tool_calls.back().index == call.index) {
-      earlier.tool_calls.back().arguments += call.arguments;
-    } else {
-      earlier.tool_calls.push_back(std::move(call));
-    }
+  for (const auto& part : parts_of(later)) {
+    add_part(earlier, part);
   }
+  earlier.reasoning_tokens += later.reasoning_tokens;
   move_onto(earlier.tokens, later.tokens);
   move_onto(earlier.scores, later.scores);
   move_onto(earlier.prompt_scores, later.prompt_scores);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "troupe/protocol/generation.hpp"
+#include "troupe/protocol/inner/reply_parts.hpp"
 #include "troupe/server/dialects/api_error.hpp"
 
 namespace troupe::server {

@@ -5,6 +5,7 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "troupe/protocol/inner/message_list.hpp"
 #include "troupe/protocol/message_list.hpp"
 #include "troupe/tests/support/physical_ids.hpp"
 
@@ -35,6 +36,16 @@ BOOST_AUTO_TEST_CASE(a_batch_arrives_whole) {
   BOOST_TEST(received.seats.at(0).sampling.seed.value() == 9U);
   BOOST_TEST(received.sequences.at(0).checkpoints.at(0).state.index() == 6);
   BOOST_TEST(received.sequences.at(0).sample);
+}
+
+BOOST_AUTO_TEST_CASE(a_shared_list_arrives_as_a_copy) {
+  generate_request sent;
+  generate_request received;
+  sent.stop.shared_strings = std::make_shared<std::vector<std::string>>(2, "end");
+  BOOST_TEST_REQUIRE(wire::decode(wire::encode(sent), received));
+  BOOST_TEST(*received.stop.shared_strings == *sent.stop.shared_strings);
+  BOOST_TEST_REQUIRE(wire::decode(wire::encode(generate_request{}), received));
+  BOOST_TEST(!received.stop.shared_strings);
 }
 
 BOOST_AUTO_TEST_CASE(floats_keep_their_bits) {

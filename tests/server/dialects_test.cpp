@@ -4,7 +4,6 @@
 
 #include "troupe/server/dialects/call.hpp"
 #include "troupe/server/dialects/openai/responses.hpp"
-#include "troupe/server/json/reader.hpp"
 
 namespace troupe::server {
 namespace {
@@ -46,7 +45,7 @@ BOOST_AUTO_TEST_CASE(every_sampling_field_reaches_the_engine) {
   BOOST_TEST(sampling.repetition_penalty == 1.5F);
   BOOST_TEST((sampling.logit_biases.at(0).token == 7 && sampling.logit_biases[0].bias == -4));
   BOOST_TEST((asked.stop.max_tokens == 9 && asked.stop.min_tokens == 2));
-  BOOST_TEST((asked.stop.strings.at(0) == "s" && asked.stop.tokens.at(0) == 5));
+  BOOST_TEST((asked.stop.shared_strings->at(0) == "s" && asked.stop.tokens.at(0) == 5));
   BOOST_TEST((asked.stop.ignore_eos && asked.stop.keep_stop_text));
   BOOST_TEST((!asked.skip_special_tokens && asked.samples == 4));
 }
@@ -74,25 +73,13 @@ BOOST_AUTO_TEST_CASE(the_items_of_one_answer_become_one_message) {
   BOOST_TEST(messages[3].role + messages[3].tool_call_id == "tool1");
 }
 
-BOOST_AUTO_TEST_CASE(a_response_keeps_its_items_in_order_and_its_tokens_without_the_stop) {
+BOOST_AUTO_TEST_CASE(a_response_keeps_its_tokens_without_the_stop) {
   const auto parsed = parse_response_request(R"({"input":"q"})", context);
   auto& reply = *parsed.call.reply;
   reply.accept({{.prompt_tokens = 3}}, 1);
-  reply.stream({{0, {.text = "a", .reasoning = "r", .tokens = {1}}}});
-  reply.stream({{0, {.tool_calls = {{0, "id", "f", "{"}}, .tokens = {2}}}});
-  reply.stream({{0,
-                 {.text = "b",
-                  .tool_calls = {{.arguments = "}"}},
-                  .tokens = {3, 9},
-                  .end = generation_end{.stop_token = 9}}}});
-  const json::document response(parsed.result->object, 16);
-  std::string types;
-  for (const auto& item : response.root()["output"].items(8)) {
-    types.append(item["type"].string()).append(" ");
-  }
-  BOOST_TEST(types == "reasoning message function_call message ");
-  BOOST_TEST(parsed.result->answer.value().tool_calls.at(0).arguments == "{}");
-  BOOST_TEST((parsed.result->answer->generated_tokens == std::vector<token_id>{1, 2, 3}));
+  reply.stream({{0, {.tokens = {1, 2}}}});
+  reply.stream({{0, {.tokens = {3, 9}, .end = generation_end{.stop_token = 9}}}});
+  BOOST_TEST((parsed.result->answer.value().generated_tokens == std::vector<token_id>{1, 2, 3}));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -102,7 +102,9 @@ struct fixture {
     engine.orders.at(prompt).answer(generation_accepted{request_id(prompt), 5});
   }
   void say(std::size_t prompt, const std::string& text, std::size_t tokens = 1) {
-    engine.orders.at(prompt).deliver({.text = text, .tokens = std::vector<token_id>(tokens)});
+    generation_delta delta{.tokens = std::vector<token_id>(tokens)};
+    add_text(delta, text);
+    engine.orders.at(prompt).deliver(std::move(delta));
   }
   void end(std::size_t prompt, const generation_end& how = {}) {
     engine.orders.at(prompt).deliver({.end = how});

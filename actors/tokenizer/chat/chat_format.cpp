@@ -75,7 +75,7 @@ rendered_chat chat_format::render(const chat_prompt& chat, token_buffer& output)
 
 rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& output) const {
   auto tools = offered_tools(chat);
-  const bool offers_tools = !tools.names.empty();
+  const bool offers_tools = !tools.signatures.empty();
   template_variables variables(chat, tools.tools, conventions_);
   if (forces_call(chat) && conventions_.think) {
     variables.set("enable_thinking", jinja::value::boolean(false));
@@ -98,7 +98,7 @@ rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& o
   }
   if (offers_tools && conventions_.calls) {
     reply.first_call_number = variables.next_call_number();
-    reply.text_parameters = std::move(tools.text_parameters);
+    reply.tools = std::move(tools.signatures);
     add_tool_rules(chat, is_reasoning, reply);
   }
   return {std::move(boundaries), std::move(reply)};
@@ -107,7 +107,7 @@ rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& o
 tool_declarations chat_format::offered_tools(const chat_prompt& chat) const {
   auto tools = parse_tool_declarations(chat.tools, conventions_.are_kimis());
   check_tool_choice(chat, tools);
-  if (tools.names.empty() || chat.choice == tool_choice::none) {
+  if (tools.signatures.empty() || chat.choice == tool_choice::none) {
     return {};
   }
   if (!template_.mentions("tools")) {

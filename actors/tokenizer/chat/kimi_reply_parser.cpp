@@ -31,11 +31,11 @@ void kimi_reply_parser::read_text(std::string_view text, generation_delta& parts
   }
   switch (place_) {
     case place::content:
-      parts.text += text;
+      add_text(parts, text);
       break;
     case place::between_calls:
       if (const auto start = text.find_first_not_of(" \t\r\n"); start != std::string_view::npos) {
-        parts.text += text.substr(start);
+        add_text(parts, text.substr(start));
         place_ = place::content;
       }
       break;
@@ -43,16 +43,13 @@ void kimi_reply_parser::read_text(std::string_view text, generation_delta& parts
       call_id_ += text;
       break;
     case place::arguments:
-      if (parts.tool_calls.empty()) {
-        parts.tool_calls.push_back({.index = calls_ - 1});
-      }
-      parts.tool_calls.back().arguments += text;
+      add_call(parts, {.index = calls_ - 1, .arguments = std::string(text)});
       break;
   }
 }
 
 void kimi_reply_parser::read_end(generation_delta& parts) {
-  parts.text += std::exchange(call_id_, {});
+  add_text(parts, std::exchange(call_id_, {}));
 }
 
 void kimi_reply_parser::open_call(generation_delta& parts) {
@@ -62,7 +59,7 @@ void kimi_reply_parser::open_call(generation_delta& parts) {
     place_ = place::content;
     return;
   }
-  parts.tool_calls.push_back({calls_, format_call_id(name, first_call_number_ + calls_), name});
+  add_call(parts, {calls_, format_call_id(name, first_call_number_ + calls_), name});
   ++calls_;
   call_id_.clear();
   place_ = place::arguments;

@@ -25,13 +25,13 @@ void llama_reply_parser::read_end(generation_delta& parts) {
     read_cut(parts);
     return;
   }
-  parts.tool_calls.push_back({.id = format_call_id(name.as_bytes(), call_number_),
-                              .name = std::string(name.as_bytes()),
-                              .arguments = std::string(jinja::to_json(parameters).bytes())});
+  add_call(parts, {.id = format_call_id(name.as_bytes(), call_number_),
+                   .name = std::string(name.as_bytes()),
+                   .arguments = std::string(jinja::to_json(parameters).bytes())});
 }
 
 void llama_reply_parser::read_cut(generation_delta& parts) {
-  parts.text += std::exchange(held_, {});
+  add_text(parts, std::exchange(held_, {}));
 }
 
 }  // namespace troupe::tokenizer

@@ -38,13 +38,20 @@ bool take(std::string_view& text, std::string_view tag) {
 bool may_follow_value(std::string_view text) {
   take(text, "\n");
   if (take(text, parameter_end)) {
-    text = trim_start(text);
+    text = skip_layout(text);
     return take(text, parameter_begin) || take(text, function_end);
   }
-  return take(text, function_end) && trim_start(text).empty();
+  return take(text, function_end) && skip_layout(text).empty();
 }
 
-/// Of any length, which a JSON parser's integers are not.
+template <class Item>
+const Item* find_named(const std::vector<Item>& items, std::string_view name) {
+  const auto found =
+      std::find_if(items.begin(), items.end(), [&](const Item& item) { return item.name == name; });
+  return found == items.end() ? nullptr : &*found;
+}
+
+/// Accepts any number of digits, where a JSON parser stops at 64 bits.
 bool is_integer(std::string_view text) {
   text.remove_prefix(text.starts_with('-') ? 1 : 0);
   return text == "0" ||
@@ -105,18 +112,18 @@ void qwen_reply_parser::read_text(std::string_view text, generation_delta& parts
 
 void qwen_reply_parser::read_end(generation_delta& parts) {
   close_call(parts);
-  content_.flush(parts.text);
+  add_text(parts, content_.flush());
 }
 
 void qwen_reply_parser::read_cut(generation_delta& parts) {
   if (place_ == place::content) {
-    content_.flush(parts.text);
+    add_text(parts, content_.flush());
   }
 }
 
 void qwen_reply_parser::read_piece(std::string_view piece, generation_delta& parts) {
   if (place_ == place::content) {
-    content_.push(piece, parts.text);
+    add_text(parts, content_.push(piece));
     return;
   }
   const bool opens_line = std::exchange(at_value_start_, false) && piece.starts_with('\n');
@@ -132,14 +139,15 @@ void qwen_reply_parser::read_piece(std::string_view piece, generation_delta& par
 
 void qwen_reply_parser::read_header(generation_delta& parts) {
   const auto tag = trim_start(std::string_view(held_).substr(0, held_.size() - 1));
-  name_ = tag.starts_with(function_begin) ? trim_end(trim_start(tag.substr(function_begin.size())))
-                                          : "";
-  if (name_.empty()) {
+  const std::string name(tag.starts_with(function_begin)
+                             ? trim_end(trim_start(tag.substr(function_begin.size())))
+                             : "");
+  if (name.empty()) {
     close_call(parts);
     return;
   }
-  parts.tool_calls.push_back(
-      {calls_, format_call_id(name_, rules_.first_call_number + calls_), name_, "{"});
+  add_call(parts, {calls_, format_call_id(name, rules_.first_call_number + calls_), name, "{"});
+  tool_ = find_named(rules_.tools, name);
   ++calls_;
   content_.trim_here();
   held_.clear();
@@ -162,11 +170,7 @@ void qwen_reply_parser::read_tag(generation_delta& parts) {
 }
 
 void qwen_reply_parser::open_value(std::string_view key, generation_delta& parts) {
-  const auto& known = rules_.text_parameters;
-  const auto found = std::find_if(known.begin(), known.end(), [&](const text_parameter& each) {
-    return each.name == key && each.tool == name_;
-  });
-  parameter_ = found == known.end() ? nullptr : &*found;
+  parameter_ = tool_ == nullptr ? nullptr : find_named(tool_->text_parameters, key);
   add_arguments(std::exchange(has_values_, true) ? ", " : "", parts);
   add_arguments(quoted_json(key) + (streams_value() ? ": \"" : ": "), parts);
   at_value_start_ = true;
@@ -216,19 +220,13 @@ void qwen_reply_parser::close_call(generation_delta& parts) {
   if (place_ == place::between_values) {
     add_arguments("}", parts);
   }
-  content_.push(trim_end(std::exchange(stray_, {})), parts.text);
-  content_.push(std::exchange(held_, {}), parts.text);
+  add_text(parts, content_.push(trim_end(std::exchange(stray_, {}))));
+  add_text(parts, content_.push(std::exchange(held_, {})));
   place_ = place::content;
 }
 
 void qwen_reply_parser::add_arguments(std::string_view json, generation_delta& parts) const {
-  if (json.empty()) {
-    return;
-  }
-  if (parts.tool_calls.empty()) {
-    parts.tool_calls.push_back({.index = calls_ - 1});
-  }
-  parts.tool_calls.back().arguments += json;
+  add_call(parts, {.index = calls_ - 1, .arguments = std::string(json)});
 }
 
 }  // namespace troupe::tokenizer

@@ -56,7 +56,7 @@ private:
   std::string value_;  ///< Unless it streams.
   std::string stray_;  ///< Content from inside a call, which follows it.
   std::int32_t calls_ = 0;
-  std::string name_;
+  const tool_signature* tool_ = nullptr;  ///< Null if the call is of a tool that was not offered.
   bool has_values_ = false;
   bool at_value_start_ = false;
   const text_parameter* parameter_ = nullptr;  ///< Null unless the value may be a string.

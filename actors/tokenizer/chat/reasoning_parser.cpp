@@ -38,7 +38,7 @@ void reasoning_parser::read_text(std::string_view text, generation_delta& parts)
     return;
   }
   if (place_ == place::reasoning) {
-    reasoning_.push(text, parts.reasoning);
+    add_reasoning(parts, reasoning_.push(text));
     return;
   }
   text = place_ == place::before_answer ? trim_start(text) : text;
@@ -49,7 +49,7 @@ void reasoning_parser::read_text(std::string_view text, generation_delta& parts)
   if (answer_) {
     answer_->read_text(text, parts);
   } else {
-    parts.text += text;
+    add_text(parts, text);
   }
 }
 
@@ -72,14 +72,14 @@ void reasoning_parser::settle_call(bool is_final, generation_delta& parts) {
     return;
   }
   const auto& [marker, opening, text] = *call_;
-  if (trim_start(text).starts_with(opening.sequel)) {
+  if (skip_layout(text).starts_with(opening.sequel)) {
     place_ = place::answer;
     answer_->read_marker(marker, parts);
     answer_->read_text(text, parts);
     call_.reset();
-  } else if (is_final || !opening.sequel.starts_with(trim_start(text))) {
-    reasoning_.push(opening.marker, parts.reasoning);
-    reasoning_.push(text, parts.reasoning);
+  } else if (is_final || !opening.sequel.starts_with(skip_layout(text))) {
+    add_reasoning(parts, reasoning_.push(opening.marker));
+    add_reasoning(parts, reasoning_.push(text));
     call_.reset();
   }
 }

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "troupe/protocol/generation.hpp"
+#include "troupe/protocol/inner/reply_parts.hpp"
 
 namespace troupe::tokenizer {
 
@@ -13,8 +13,8 @@ struct call_opening {
   std::string_view sequel;
 };
 
-/// Splits one reply into its reasoning, its content and its tool calls, as it arrives. Each call
-/// appends to those of `parts`; how the text was cut makes no difference to their sum.
+/// Splits one reply into its reasoning, its content and its tool calls, as it arrives. Each method
+/// appends what it finds to `parts`, in order. How the text was cut makes no difference to the sum.
 class reply_parser {
 public:
   virtual ~reply_parser() = default;

@@ -20,7 +20,7 @@ using jinja::value;
 /// The array is at depth 0, a tool at 1 and its function at 2. Below that, null is a schema's
 /// value.
 constexpr int function_depth = 2;
-/// It is copied for each parameter. OpenAI allows 64.
+/// OpenAI allows 64.
 constexpr std::size_t max_tool_name_bytes = 512;
 constexpr std::int64_t max_schema_reads = std::int64_t{4} << 20U;
 
@@ -128,8 +128,7 @@ std::set<std::string> types_of(const value& parameter, const value& root,
   return types;
 }
 
-void add_text_parameters(const value& function, tool_declarations& declared,
-                         std::int64_t& reads_left) {
+void add_text_parameters(const value& function, tool_signature& tool, std::int64_t& reads_left) {
   const auto parameters = member_of(function, "parameters");
   const auto properties = member_of(parameters, "properties");
   if (!properties.is(kind::dict)) {
@@ -138,8 +137,7 @@ void add_text_parameters(const value& function, tool_declarations& declared,
   for (const auto& [name, schema] : properties.as_dict()) {
     auto types = types_of(schema, parameters, reads_left);
     if (types.erase("string") > 0) {
-      declared.text_parameters.push_back(
-          {declared.names.back(), std::string(name.as_bytes()), {types.begin(), types.end()}});
+      tool.text_parameters.push_back({std::string(name.as_bytes()), {types.begin(), types.end()}});
     }
   }
 }
@@ -162,11 +160,11 @@ tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys
     if (!name.is(kind::text) || !name.is_true() || name.as_bytes().size() > max_tool_name_bytes) {
       throw failure(errc::invalid_request,
                     fmt::format("tools[{}] needs a function.name of 1 to {} bytes",
-                                declared.names.size(), max_tool_name_bytes),
+                                declared.signatures.size(), max_tool_name_bytes),
                     "tools");
     }
-    declared.names.emplace_back(name.as_bytes());
-    add_text_parameters(function, declared, reads_left);
+    declared.signatures.push_back({std::string(name.as_bytes())});
+    add_text_parameters(function, declared.signatures.back(), reads_left);
   }
   declared.tools = tidy(*tools, 0, sorts_keys);
   return declared;
@@ -179,12 +177,12 @@ void check_tool_choice(const chat_prompt& chat, const tool_declarations& tools) 
     }
   };
   if (chat.choice == tool_choice::required || chat.choice == tool_choice::named) {
-    require(!tools.names.empty(), "tool_choice demands a call, but there are no tools");
+    require(!tools.signatures.empty(), "tool_choice demands a call, but there are no tools");
     require(chat.add_generation_prompt || chat.continue_final_message,
             "tool_choice demands a call, but add_generation_prompt is false");
   }
   if (chat.choice == tool_choice::named) {
-    require(std::find(tools.names.begin(), tools.names.end(), chat.named_tool) != tools.names.end(),
+    require(std::ranges::count(tools.signatures, chat.named_tool, &tool_signature::name) > 0,
             "tool_choice names a function that is not among the tools");
   }
 }

@@ -13,8 +13,7 @@ namespace troupe::tokenizer {
 struct tool_declarations {
   /// For the template: a list, or none. A tool's or function's member that is null is left out.
   jinja::value tools = jinja::value::none();
-  std::vector<std::string> names;
-  std::vector<text_parameter> text_parameters;
+  std::vector<tool_signature> signatures;
 };
 
 /// Reads OpenAI's `tools` array; empty text declares none. Throws `failure` if it is malformed.

@@ -61,8 +61,12 @@ void check_sampling(const sampling_params& sampling, std::int32_t vocab_size) {
   check_biases(sampling.logit_biases, vocab_size);
 }
 
-void check_stop_strings(const std::vector<std::string>& strings, const engine_options& limits,
+void check_stop_strings(const stop_conditions& stop, const engine_options& limits,
                         bool has_vocabulary) {
+  std::vector<std::string_view> strings(stop.strings.begin(), stop.strings.end());
+  if (stop.shared_strings) {
+    strings.insert(strings.end(), stop.shared_strings->begin(), stop.shared_strings->end());
+  }
   check_size("stop", strings.size(), limits.max_stop_strings, "strings");
   for (const auto& string : strings) {
     if (!has_vocabulary) {
@@ -111,7 +115,7 @@ void check_parameters(const generate_request& request, const engine_options& lim
               stop.max_tokens.value_or(std::numeric_limits<std::int32_t>::max()));
   check_size("stop_token_ids", stop.tokens.size(), max_stop_tokens, "ids");
   check_token_ids(stop.tokens, vocab_size, "stop_token_ids");
-  check_stop_strings(stop.strings, limits, has_vocabulary);
+  check_stop_strings(stop, limits, has_vocabulary);
 
   check_range("top_logprobs", request.logprobs.top, 0, std::min(max_top_logprobs, vocab_size));
   check_at_least("logprob_start_len", request.logprobs.prompt_after.value_or(0), 0);

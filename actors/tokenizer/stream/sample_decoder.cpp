@@ -6,29 +6,14 @@
 namespace troupe::tokenizer {
 
 decoding_rules::decoding_rules(const generate_request& request, const encoded_prompt& prompt)
-    : stop_strings(request.stop.strings.begin(), request.stop.strings.end()),
-      min_tokens(request.stop.min_tokens),
-      keep_stop_text(request.stop.keep_stop_text),
+    : stop(request.stop),
       skip_special_tokens(request.skip_special_tokens),
       scores_output(request.logprobs.output),
       prompt_tokens(static_cast<std::int32_t>(prompt.tokens.size())),
       reply(prompt.reply) {}
 
 sample_decoder::sample_decoder(const model_tokenizer& model, const decoding_rules& rules)
-    : model_(model),
-      rules_(rules),
-      parser_(model.make_parser(rules.reply)),
-      stops_(rules.stop_strings, rules.keep_stop_text) {}
-
-template <class Produce>
-void sample_decoder::filter_text(generation_delta& delta, Produce produce) {
-  const auto filtered = delta.text.size();
-  produce();
-  const auto safe =
-      stops_.push(std::string_view(delta.text).substr(filtered), token_count_ >= rules_.min_tokens);
-  delta.text.replace(filtered, std::string::npos, safe);
-  has_tool_calls_ = has_tool_calls_ || !delta.tool_calls.empty();
-}
+    : model_(model), rules_(rules), parser_(model.make_parser(rules.reply)), stops_(rules.stop) {}
 
 void sample_decoder::read(const sequence_output& output, generation_delta& delta) {
   TROUPE_ENSURE(!ended_);
@@ -62,12 +47,12 @@ void sample_decoder::read(const sequence_output& output, generation_delta& delta
 void sample_decoder::finish(generation_end end, generation_delta& delta) {
   TROUPE_ENSURE(!std::exchange(ended_, true));
   read_text(characters_.flush(), delta);
-  if (parser_ && end.reason == finish_reason::stop) {
-    filter_text(delta, [&] { parser_->read_end(delta); });
-  } else if (parser_) {
-    filter_text(delta, [&] { parser_->read_cut(delta); });
+  if (parser_) {
+    generation_delta parsed;
+    end.reason == finish_reason::stop ? parser_->read_end(parsed) : parser_->read_cut(parsed);
+    add_parsed(parsed, delta);
   }
-  delta.text += stops_.flush();
+  add_text(delta, stops_.flush());
   if (stops_.found()) {
     end = {
         .reason = finish_reason::stop, .stop_token = end.stop_token, .stop_string = stops_.found()};
@@ -101,22 +86,31 @@ void sample_decoder::read_token(token_id token, bool is_stop_token, generation_d
   const bool was_reasoning = parser_ && parser_->is_reasoning();
   if (parser_ && parser_->is_marker(token)) {
     read_text(characters_.flush(), delta);
-    filter_text(delta, [&] { parser_->read_marker(token, delta); });
-    delta.text += stops_.flush();
-  } else if (!is_stop_token || rules_.keep_stop_text) {
+    generation_delta parsed;
+    parser_->read_marker(token, parsed);
+    add_parsed(parsed, delta);
+    add_text(delta, stops_.flush());
+  } else if (!is_stop_token || rules_.stop.keep_stop_text) {
     read_text(characters_.push(model_.shown_bytes(token, rules_.skip_special_tokens)), delta);
   }
   delta.reasoning_tokens += was_reasoning || (parser_ && parser_->is_reasoning()) ? 1 : 0;
 }
 
 void sample_decoder::read_text(std::string_view text, generation_delta& delta) {
-  filter_text(delta, [&] {
-    if (parser_) {
-      parser_->read_text(text, delta);
+  generation_delta parsed;
+  parser_ ? parser_->read_text(text, parsed) : add_text(parsed, text);
+  add_parsed(parsed, delta);
+}
+
+void sample_decoder::add_parsed(const generation_delta& parsed, generation_delta& delta) {
+  for (const auto& part : parts_of(parsed)) {
+    if (part.kind == part_kind::text) {
+      add_text(delta, stops_.push(part.text, token_count_ >= rules_.stop.min_tokens));
     } else {
-      delta.text += text;
+      add_part(delta, part);
     }
-  });
+  }
+  has_tool_calls_ = has_tool_calls_ || !parsed.tool_calls.empty();
 }
 
 }  // namespace troupe::tokenizer

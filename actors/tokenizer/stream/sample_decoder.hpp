@@ -16,9 +16,7 @@ namespace troupe::tokenizer {
 struct decoding_rules {
   decoding_rules(const generate_request& request, const encoded_prompt& prompt);
 
-  std::vector<stop_string> stop_strings;
-  std::int32_t min_tokens;
-  bool keep_stop_text;
+  stop_conditions stop;
   bool skip_special_tokens;
   bool scores_output;
   std::int32_t prompt_tokens;
@@ -44,9 +42,8 @@ private:
   void read_prompt(const sequence_output& output, generation_delta& delta);
   void read_token(token_id token, bool is_stop_token, generation_delta& delta);
   void read_text(std::string_view text, generation_delta& delta);
-  /// Runs `produce`, which appends to the delta, and passes the text it added through the filter.
-  template <class Produce>
-  void filter_text(generation_delta& delta, Produce produce);
+  /// Appends what the parser has found to `delta`, with its text passed through the stop filter.
+  void add_parsed(const generation_delta& parsed, generation_delta& delta);
 
   const model_tokenizer& model_;
   const decoding_rules& rules_;

@@ -5,17 +5,27 @@
 
 namespace troupe::tokenizer {
 
-stop_string::stop_string(std::string text) : text_(std::move(text)), fallback_(text_.size() + 1) {
-  for (std::size_t length = 2; length <= text_.size(); ++length) {
-    fallback_[length] = advance(fallback_[length - 1], text_[length - 1]);
+void stop_matcher::read(char byte) {
+  matched_ = advance(matched_, byte);
+  if (matched_ > fallback_.size()) {
+    fallback_.push_back(fallback_.empty() ? 0 : advance(fallback_.back(), byte));
   }
 }
 
-std::size_t stop_string::advance(std::size_t matched, char byte) const {
-  while (matched > 0 && (matched == text_.size() || text_[matched] != byte)) {
-    matched = fallback_[matched];
+std::size_t stop_matcher::advance(std::size_t matched, char byte) const {
+  while (matched > 0 && (matched == stop_.size() || stop_[matched] != byte)) {
+    matched = fallback_[matched - 1];
   }
-  return text_[matched] == byte ? matched + 1 : 0;
+  return stop_[matched] == byte ? matched + 1 : 0;
+}
+
+stop_filter::stop_filter(const stop_conditions& stop)
+    : matchers_(stop.strings.begin(), stop.strings.end()), keep_stop_text_(stop.keep_stop_text) {
+  if (stop.shared_strings) {
+    for (const auto& string : *stop.shared_strings) {
+      matchers_.emplace_back(string);
+    }
+  }
 }
 
 std::string stop_filter::push(std::string_view text, bool armed) {
@@ -24,10 +34,10 @@ std::string stop_filter::push(std::string_view text, bool armed) {
   }
   for (const char byte : text) {
     held_ += byte;
-    for (std::size_t index = 0; index < strings_.size(); ++index) {
-      const auto& stop = strings_[index].text();
-      matched_[index] = strings_[index].advance(matched_[index], byte);
-      if (armed && matched_[index] == stop.size() && (!found_ || stop.size() > found_->size())) {
+    for (auto& matcher : matchers_) {
+      matcher.read(byte);
+      const auto stop = matcher.stop();
+      if (armed && matcher.matched() == stop.size() && (!found_ || stop.size() > found_->size())) {
         found_ = stop;
       }
     }
@@ -36,14 +46,19 @@ std::string stop_filter::push(std::string_view text, bool armed) {
       return flush();
     }
   }
-  const auto doubtful = matched_.empty() ? 0 : *std::max_element(matched_.begin(), matched_.end());
+  std::size_t doubtful = 0;
+  for (const auto& matcher : matchers_) {
+    doubtful = std::max(doubtful, matcher.matched());
+  }
   auto safe = held_.substr(0, held_.size() - doubtful);
   held_.erase(0, safe.size());
   return safe;
 }
 
 std::string stop_filter::flush() {
-  std::fill(matched_.begin(), matched_.end(), 0);
+  for (auto& matcher : matchers_) {
+    matcher.reset();
+  }
   return std::exchange(held_, {});
 }
 

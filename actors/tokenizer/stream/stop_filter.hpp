@@ -8,19 +8,29 @@
 #include <string_view>
 #include <vector>
 
+#include "troupe/protocol/generation.hpp"
+
 namespace troupe::tokenizer {
 
-/// A Knuth-Morris-Pratt automaton. Its state is how many of the string's bytes end the text.
-class stop_string {
+/// Follows how many bytes of one stop string end the text, by Knuth, Morris and Pratt's method.
+/// Its table only grows as far as the text has matched, so a long string costs nothing up front.
+class stop_matcher {
 public:
-  explicit stop_string(std::string text);
+  /// `stop` outlives the matcher.
+  explicit stop_matcher(std::string_view stop) : stop_(stop) {}
 
-  const std::string& text() const { return text_; }
-  std::size_t advance(std::size_t matched, char byte) const;
+  void read(char byte);
+  void reset() { matched_ = 0; }
+
+  std::string_view stop() const { return stop_; }
+  std::size_t matched() const { return matched_; }
 
 private:
-  std::string text_;
-  /// For each prefix length, the longest shorter prefix that ends that one.
+  std::size_t advance(std::size_t matched, char byte) const;
+
+  std::string_view stop_;
+  std::size_t matched_ = 0;
+  /// At `n - 1`, the length of the longest shorter prefix that ends the prefix of `n` bytes.
   std::vector<std::uint32_t> fallback_;
 };
 
@@ -28,9 +38,8 @@ private:
 /// is complete first wins, and among those the longest, so the split of the text does not matter.
 class stop_filter {
 public:
-  /// `strings` outlives the filter.
-  stop_filter(const std::vector<stop_string>& strings, bool keep_stop_text)
-      : strings_(strings), matched_(strings.size()), keep_stop_text_(keep_stop_text) {}
+  /// `stop` outlives the filter.
+  explicit stop_filter(const stop_conditions& stop);
 
   /// Returns the text that is safe to send. Unless `armed`, a string that ends in `text` is passed
   /// on like other text. Once one has been found, the rest is dropped.
@@ -42,8 +51,7 @@ public:
   const std::optional<std::string>& found() const { return found_; }
 
 private:
-  const std::vector<stop_string>& strings_;
-  std::vector<std::size_t> matched_;
+  std::vector<stop_matcher> matchers_;
   bool keep_stop_text_;
   std::string held_;
   std::optional<std::string> found_;

@@ -1,5 +1,7 @@
 // OpenAI's /v1/chat/completions.
 
+#include <span>
+
 #include "troupe/server/dialects/fields.hpp"
 #include "troupe/server/dialects/openai/conversation.hpp"
 #include "troupe/server/dialects/openai/openai.hpp"
@@ -30,7 +32,7 @@ void write_logprobs(json::writer& out, const std::vector<spelled_score>& scores)
   out.end_array().end_object();
 }
 
-void write_tool_calls(json::writer& out, const std::vector<tool_call_delta>& calls) {
+void write_tool_calls(json::writer& out, std::span<const tool_call_delta> calls) {
   out.key("tool_calls").begin_array();
   for (const auto& call : calls) {
     out.begin_object().field("index", call.index);
@@ -61,14 +63,17 @@ private:
       chunk.key("delta").raw(R"({"role":"assistant","content":""})");
       out.push_back(end_chunk(chunk, std::nullopt));
     }
-    if (!delta.text.empty() || !delta.reasoning.empty() || !delta.tool_calls.empty() ||
-        !delta.scores.empty() || (returns_token_ids() && (first || !delta.tokens.empty()))) {
-      auto chunk = begin_chunk(choice);
-      chunk.key("delta").begin_object();
-      if (!delta.text.empty()) {
-        chunk.field("content", delta.text);
-      }
-      end_message(chunk, delta);
+    // The fields of one chunk have no order, so each part gets a chunk of its own.
+    const auto parts = parts_of(delta);
+    for (std::size_t index = 0; index + 1 < parts.size(); ++index) {
+      auto chunk = begin_part(choice, parts[index]);
+      end_message(chunk, {});
+      out.push_back(end_chunk(chunk, std::nullopt));
+    }
+    if (!parts.empty() || !delta.scores.empty() ||
+        (returns_token_ids() && (first || !delta.tokens.empty()))) {
+      auto chunk = begin_part(choice, parts.empty() ? part_view() : parts.back());
+      end_message(chunk, delta.scores);
       write_token_ids(chunk, choice, delta);
       out.push_back(end_chunk(chunk, std::nullopt));
     }
@@ -86,20 +91,32 @@ private:
     } else {
       out.key("content").string_or_null(output.text);
     }
-    end_message(out, output);
+    if (!output.reasoning.empty()) {
+      out.field("reasoning_content", output.reasoning);
+    }
+    if (!output.tool_calls.empty()) {
+      write_tool_calls(out, output.tool_calls);
+    }
+    end_message(out, output.scores);
   }
 
-  /// Writes what follows a message's content, closes it, and adds the log-probabilities.
-  void end_message(json::writer& out, const generation_delta& delta) const {
-    if (!delta.reasoning.empty()) {
-      out.field("reasoning_content", delta.reasoning);
+  /// Opens a chunk, and in it a message that holds `part`.
+  json::writer begin_part(std::size_t choice, const part_view& part) const {
+    auto chunk = begin_chunk(choice);
+    chunk.key("delta").begin_object();
+    if (part.call != nullptr) {
+      write_tool_calls(chunk, {part.call, 1});
+    } else if (!part.text.empty()) {
+      chunk.field(part.kind == part_kind::text ? "content" : "reasoning_content", part.text);
     }
-    if (!delta.tool_calls.empty()) {
-      write_tool_calls(out, delta.tool_calls);
-    }
+    return chunk;
+  }
+
+  /// Closes a message, and adds the log-probabilities after it.
+  void end_message(json::writer& out, const std::vector<spelled_score>& scores) const {
     out.end_object().key("logprobs");
     if (logprobs_) {
-      write_logprobs(out, delta.scores);
+      write_logprobs(out, scores);
     } else {
       out.null();
     }

@@ -80,24 +80,22 @@ private:
   }
 
   void absorb(const generation_delta& delta) {
-    append(reasoning_item, delta.reasoning);
-    // Text that comes in one delta with the end of a call follows the call.
-    const bool ends_call = !delta.tool_calls.empty() && delta.tool_calls.front().id.empty();
-    append(message_item, ends_call ? "" : delta.text);
-    for (const auto& call : delta.tool_calls) {
-      if (!call.id.empty()) {
-        open_item({.kind = &call_item, .call_id = call.id, .name = call.name});
+    for (const auto& [kind, text, call] : parts_of(delta)) {
+      if (call != nullptr && !call->id.empty()) {
+        open_item({.kind = &call_item, .call_id = call->id, .name = call->name});
       }
-      append(call_item, call.arguments);
+      append(call != nullptr           ? call_item
+             : kind == part_kind::text ? message_item
+                                       : reasoning_item,
+             text);
     }
-    append(message_item, ends_call ? delta.text : "");
     tokens_.insert(tokens_.end(), delta.tokens.begin(), delta.tokens.end());
     if (delta.end) {
       finish(*delta.end);
     }
   }
 
-  void append(const item_kind& kind, const std::string& text) {
+  void append(const item_kind& kind, std::string_view text) {
     if (text.empty()) {
       return;
     }

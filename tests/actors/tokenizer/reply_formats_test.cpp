@@ -180,6 +180,15 @@ BOOST_AUTO_TEST_CASE(all_of_a_chats_arguments_share_one_bound) {
   BOOST_TEST(fault.message == "the chat template fails: it is given more than 1048576 JSON values");
 }
 
+BOOST_AUTO_TEST_CASE(a_long_run_of_spaces_is_not_held_back) {
+  const auto spaces = std::string(300, ' ') + "<";
+  BOOST_TEST(read("<tool_call>" + spaces + "function=f>", question()) ==
+             "[<tool_call>" + spaces + "function=f>]");
+  BOOST_TEST(read("<tool_call><function=f><parameter=text></parameter>" + spaces,
+                  without_thinking(), finish_reason::length) ==
+             R"({functions.f:0 f {"text": "</parameter>)" + std::string(300, ' ') + "}");
+}
+
 BOOST_AUTO_TEST_CASE(a_string_streams) {
   BOOST_TEST(read("<tool_call>\n<function=f>\n<parameter=text>\nab\n</para", without_thinking(),
                   finish_reason::length) == R"({functions.f:0 f {"text": "ab})");
@@ -189,7 +198,7 @@ BOOST_AUTO_TEST_CASE(a_malformed_call_loses_no_text) {
   BOOST_TEST(read("Wait.\n\n" + call("") + "\n" + call("") + "\n") ==
              "Wait.{functions.f:0 f {}}{functions.f:1 f {}}");
   BOOST_TEST(read("<tool_call>\n{\"name\": 1}\n</tool_call>") == "\n{\"name\": 1}\n");
-  BOOST_TEST(read(call("Oops\n")) == "Oops\n{functions.f:0 f {}}");
+  BOOST_TEST(read(call("Oops\n")) == "{functions.f:0 f {}}Oops\n");
   BOOST_TEST(arguments_of("<parameter=count>\n1\n") == R"({"count": 1})");
   BOOST_TEST(read("<tool_call><function=f><parameter=text>a") ==
              R"({functions.f:0 f {"text": "a"}})");

@@ -55,6 +55,7 @@ BOOST_AUTO_TEST_CASE(bad_values_name_their_field) {
       {"stop", {.stop = {.strings = {"\xE2"}}}},
       {"stop", {.stop = {.strings = {std::string(1025, 'x')}}}},
       {"stop", {.stop = {.strings = std::vector<std::string>(65, "x")}}},
+      {"stop", {.stop = {.shared_strings = std::make_shared<std::vector<std::string>>(1, "")}}},
       {"stop_token_ids", {.stop = {.tokens = {-1}}}},
       {"top_logprobs", {.logprobs = {.top = 1000000}}},
       {"logprob_start_len", {.logprobs = {.prompt_after = -1}}},

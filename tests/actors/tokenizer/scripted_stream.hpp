@@ -35,29 +35,28 @@ struct scripted_stream {
     generation_delta sum;
     for (const auto& delta : effects.deltas) {
       BOOST_TEST((is_valid_utf8(delta.text) && !sum.end));
-      sum.text += delta.text;
-      sum.reasoning += delta.reasoning;
+      for (const auto& part : parts_of(delta)) {
+        add_part(sum, part);
+      }
       sum.reasoning_tokens += delta.reasoning_tokens;
       sum.tokens.insert(sum.tokens.end(), delta.tokens.begin(), delta.tokens.end());
       sum.end = delta.end;
-      for (const auto& part : delta.tool_calls) {
-        if (part.id.empty()) {
-          sum.tool_calls.at(part.index).arguments += part.arguments;
-        } else {
-          BOOST_TEST(part.index == std::ssize(sum.tool_calls));
-          sum.tool_calls.push_back(part);
-        }
-      }
     }
     return sum;
   }
 
-  /// Any `[reasoning]`, the text, then `{id name arguments}` for each call, then the stop string.
+  /// The parts in order, as `[reasoning]`, text or `{id name arguments}`, then the stop string.
   std::string summary() const {
     const auto sum = whole();
-    auto text = (sum.reasoning.empty() ? "" : "[" + sum.reasoning + "]") + sum.text;
-    for (const auto& made : sum.tool_calls) {
-      text += "{" + made.id + " " + made.name + " " + made.arguments + "}";
+    std::string text;
+    std::int32_t calls = 0;
+    for (const auto& [kind, content, call] : parts_of(sum)) {
+      if (call != nullptr) {
+        BOOST_TEST(call->index == calls++);
+        text += "{" + call->id + " " + call->name + " " + call->arguments + "}";
+      } else {
+        text += kind == part_kind::text ? std::string(content) : "[" + std::string(content) + "]";
+      }
     }
     return text + (sum.end.value().stop_string ? "|" + *sum.end->stop_string : "");
   }

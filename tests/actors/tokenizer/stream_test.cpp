@@ -90,7 +90,8 @@ BOOST_AUTO_TEST_CASE(stop_strings_follow_their_definition) {
   for (int trial = 0; trial < 500; ++trial) {
     const auto text = random_text(random, parts, 30);
     const std::vector stops = {random_text(random, parts, 6), random_text(random, parts, 4) + "a"};
-    scripted_stream script({.stop = {.strings = stops}});
+    const auto shared = std::make_shared<std::vector<std::string>>(1, stops.back());
+    scripted_stream script({.stop = {.strings = {stops.front()}, .shared_strings = shared}});
     script.say(trial % 2 == 0 ? encode(text) : byte_tokens(text));
     script.end(finish_reason::length);
     BOOST_TEST(script.summary() == cut_by_definition(text, stops));
@@ -100,7 +101,7 @@ BOOST_AUTO_TEST_CASE(stop_strings_follow_their_definition) {
 BOOST_AUTO_TEST_CASE(tool_calls_are_numbered_and_keep_their_bytes) {
   BOOST_TEST(parsed(std::string("Wait. ") + section + call("functions.f:0", " {\"a\" : \"é\"}\n") +
                     "\n" + call(" g.h-2 ", "") + section_end + " Done.") ==
-             "Wait.  Done.{functions.f:2 f  {\"a\" : \"é\"}\n}{functions.g.h-2:3 g.h-2 }");
+             "Wait. {functions.f:2 f  {\"a\" : \"é\"}\n}{functions.g.h-2:3 g.h-2 } Done.");
 }
 
 BOOST_AUTO_TEST_CASE(a_malformed_call_loses_no_text) {
