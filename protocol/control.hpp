@@ -29,6 +29,7 @@ struct model_info {
   cache_geometry geometry;
   std::int64_t pool_bytes = 0;
   std::int32_t chunked_prefill_size = 0;
+  step_cost cost;
 };
 
 /// Answered at once, with `engine_health`.
