@@ -1,5 +1,5 @@
 // Troupe's log. It goes to the spdlog logger named "troupe", which a host may register first to
-// redirect it; otherwise to standard error.
+// redirect it; otherwise to standard error, without ever waiting for the reader.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,13 @@ void set_level(level lowest);
 
 /// Writes one line. Control characters are escaped, so that users' text cannot forge another.
 void write(level severity, std::string_view line);
+
+/// The lines that standard error did not take, because it was closed or not read.
+std::int64_t dropped_lines();
+
+/// For a program that is about to end with an error: gives a slow reader of standard error half a
+/// minute to take the line that says why.
+void await_reader();
 
 template <class... Arguments>
 void debug(fmt::format_string<Arguments...> format, Arguments&&... arguments) {

@@ -1,12 +1,12 @@
 #include "troupe/config/support/progress_bar.hpp"
 
 #include <algorithm>
-#include <cstdio>
 
 #include <unistd.h>
 
 #include "troupe/config/support/byte_size.hpp"
 #include "troupe/config/support/log.hpp"
+#include "troupe/config/support/standard_error.hpp"
 
 namespace troupe {
 
@@ -18,7 +18,7 @@ progress_bar::progress_bar(std::string label, std::int64_t total_bytes, bool vis
 
 progress_bar::~progress_bar() {
   if (visible_ && on_terminal_) {
-    std::fputs("\r\x1b[K", stderr);  // Erases the bar.
+    standard_error::write("\r\x1b[K");  // Erases the bar.
   }
 }
 
@@ -33,7 +33,7 @@ void progress_bar::advance(std::int64_t bytes) {
   if (on_terminal_) {
     constexpr int width = 30;
     const std::string filled(width * done_ / total_, '#');
-    fmt::print(stderr, "\r{} [{:<{}}] {}\x1b[K", label_, filled, width, figures);
+    standard_error::write(fmt::format("\r{} [{:<{}}] {}\x1b[K", label_, filled, width, figures));
   } else {
     log::info("{}: {}", label_, figures);
   }
