@@ -46,17 +46,27 @@ std::set<std::string> read_shard_names(const fs::path& index) {
 }  // namespace
 
 model_files::model_files(const fs::path& folder) {
-  if (const auto index = folder / index_name; fs::exists(index)) {
-    for (const auto& shard : read_shard_names(index)) {
-      add(folder / shard);
+  for (const auto& file : paths_in(folder)) {
+    if (file.filename() != index_name) {
+      add(file);
     }
-  } else if (const auto single = folder / single_name; fs::exists(single)) {
-    add(single);
-  } else {
+  }
+}
+
+std::vector<fs::path> model_files::paths_in(const fs::path& folder) {
+  if (!exist_in(folder)) {
     reject(folder,
            "has neither model.safetensors nor model.safetensors.index.json; "
            "the load format dummy runs without weights");
   }
+  if (!fs::exists(folder / index_name)) {
+    return {folder / single_name};
+  }
+  std::vector paths{folder / index_name};
+  for (const auto& shard : read_shard_names(folder / index_name)) {
+    paths.push_back(folder / shard);
+  }
+  return paths;
 }
 
 bool model_files::exist_in(const fs::path& folder) {

@@ -15,6 +15,9 @@ public:
 
   static bool exist_in(const std::filesystem::path& folder);
 
+  /// The index, if there is one, and the files that hold the tensors.
+  static std::vector<std::filesystem::path> paths_in(const std::filesystem::path& folder);
+
   const tensor_index& tensors() const { return tensors_; }
 
   /// Takes bytes that have been copied out of the resident set. They stay readable.

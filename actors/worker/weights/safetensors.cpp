@@ -1,5 +1,6 @@
 #include "troupe/actors/worker/weights/safetensors.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include <fmt/core.h>
@@ -47,6 +48,13 @@ public:
           !tensors.emplace(entry.key, read_tensor(entry.key, entry.value)).second) {
         reject(fmt::format("lists {} twice", entry.key));
       }
+    }
+    const char* end = data_.data();
+    for (const auto& [name, tensor] : tensors) {
+      end = std::max(end, tensor.bytes.data() + tensor.bytes.size());
+    }
+    if (const auto extra = data_.data() + data_.size() - end; extra > 0) {
+      reject(fmt::format("is damaged: it has {} bytes after its last tensor", extra));
     }
     return tensors;
   }
