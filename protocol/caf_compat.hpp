@@ -110,6 +110,11 @@ inline void use_heartbeats(caf::actor_system_config& config, caf::timespan inter
   config.set("middleman.connection-timeout", timeout);
 }
 
+/// Saves each message from another process a hand-over between threads.
+inline void decode_in_network_thread(caf::actor_system_config& config) {
+  config.set("middleman.workers", std::size_t{0});
+}
+
 inline void use_mutual_tls(caf::actor_system_config& config, const std::string& certificate,
                            const std::string& key, const std::string& authority) {
   config.openssl_certificate = certificate;
@@ -215,6 +220,10 @@ inline void use_heartbeats(caf::actor_system_config& config, caf::timespan inter
                            caf::timespan timeout) {
   config.set("caf.middleman.heartbeat-interval", interval);
   config.set("caf.middleman.connection-timeout", timeout);
+}
+
+inline void decode_in_network_thread(caf::actor_system_config& config) {
+  config.set("caf.middleman.workers", std::size_t{0});
 }
 
 inline void use_mutual_tls(caf::actor_system_config& config, const std::string& certificate,

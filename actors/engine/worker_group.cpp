@@ -60,7 +60,8 @@ public:
           }
         },
         [this](exchange_part& part) { return exchange(std::move(part)); },
-        [this](group_tick) { guarded([&] { tick(); }); },
+        [](heartbeat) {},
+        [this](supervision_tick) { guarded([&] { tick(); }); },
     };
   }
 
@@ -183,7 +184,7 @@ private:
     compat::request(self_, scheduler_, get_stats{})
         .then([this](const engine_stats& stats) { watch_progress(stats); },
               [](const caf::error& /*the pool is not open yet*/) {});
-    compat::send_after(self_, worker_group_actor{self_}, tick_interval, group_tick{});
+    compat::send_after(self_, worker_group_actor{self_}, tick_interval, supervision_tick{});
   }
 
   /// Heartbeats find a frozen process. This finds a device that hangs in a live one.

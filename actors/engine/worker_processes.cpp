@@ -29,7 +29,7 @@ std::string name_of_this_process() {
 
 /// What ends a worker's service: a refusal, or the end of the group.
 using service_end = std::shared_ptr<std::promise<std::optional<error>>>;
-using member_actor = compat::typed_actor<caf::result<void>(group_tick)>;
+using member_actor = compat::typed_actor<caf::result<void>(supervision_tick)>;
 
 /// Joins the group and watches it. An actor, because on CAF 0.17 a request to a node that has gone
 /// is never answered, and only a monitor tells.
@@ -45,7 +45,7 @@ public:
   }
 
   static member_actor::behavior_type make_behavior() {
-    return {[](group_tick) {}};
+    return {[](supervision_tick) {}};
   }
 
 private:

@@ -37,7 +37,8 @@ using worker_group_actor = compat::typed_actor<
     caf::result<worker_list>(form_group),
     caf::result<group_joined>(join_group, worker_actor),
     caf::result<exchanged_parts>(exchange_part),
-    caf::result<void>(group_tick)>;
+    caf::result<void>(heartbeat),
+    caf::result<void>(supervision_tick)>;
 // clang-format on
 
 }  // namespace troupe

@@ -13,8 +13,9 @@
 /// worker of another build can ask to join and be refused.
 #define TROUPE_FOR_EACH_INNER_MESSAGE(X)                                                         \
   X(join_group) X(group_joined)                                                                  \
-  X(form_group) X(exchange_part) X(exchanged_parts) X(group_tick) X(pause_steps) X(steps_paused) \
-  X(resume_steps) X(worker_settings) X(worker_configured)                                        \
+  X(form_group) X(exchange_part) X(exchanged_parts) X(supervision_tick) X(heartbeat)             \
+  X(group_lost) X(pause_steps) X(steps_paused) X(resume_steps) X(worker_settings)                \
+  X(worker_configured)                                                                           \
                                                                                                  \
   X(open_tokenizer) X(tokenizer_opened) X(fail_requests) X(encode_prompt) X(encoded_prompt)      \
                                                                                                  \

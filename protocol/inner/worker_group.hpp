@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "troupe/protocol/error.hpp"
+
 namespace troupe {
 
 /// Answered with the workers in rank order, once all have joined and are configured.
@@ -34,8 +36,20 @@ struct exchanged_parts {
   std::vector<std::string> parts;  ///< By rank.
 };
 
-/// From the group to itself: time to look at its processes and its deadlines.
-struct group_tick {};
+/// From an actor to itself: time to look at its processes or deadlines, or to send a heartbeat.
+struct supervision_tick {};
+
+/// From a worker's process to its group, which adds the generation and tells the supervisor.
+struct heartbeat {
+  std::int32_t rank = 0;
+  std::int64_t generation = 0;
+};
+
+/// From a group to the supervisor. Its processes may take seconds more to end.
+struct group_lost {
+  std::int64_t generation = 0;
+  error cause;
+};
 
 /// The workers are gone. The scheduler forgets the steps in flight, queues every sequence again
 /// with the tokens that it has, and plans nothing until `resume_steps`.
@@ -43,6 +57,8 @@ struct pause_steps {};
 
 struct steps_paused {};
 
-struct resume_steps {};
+struct resume_steps {
+  std::int32_t context_length = 0;  ///< Shorter than before if the new pool holds less.
+};
 
 }  // namespace troupe
