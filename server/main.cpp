@@ -54,6 +54,7 @@ public:
     engine_->await_ready([this](outcome<model_info> answer) { on_started(std::move(answer)); });
     network_->run(*router_, [this] { on_signal(); });
     if (status_ != EXIT_SUCCESS) {
+      log::await_reader();
       std::quick_exit(status_);  // An orderly end would wait for a device that may hang.
     }
     return status_;
@@ -118,11 +119,11 @@ int run(const std::vector<std::string_view>& arguments) {
   if (options.served_model_name.empty()) {
     options.served_model_name = options.engine.model_path;
   }
-  options.engine.worker_program = this_program;
   validate(options.engine);
   for (const auto& note : notes) {
     log::info("{}", note);
   }
+  place_workers(options);
   find_model_folders(options, std::getenv);
   return application(options).run();
 }
@@ -148,6 +149,7 @@ int main(int count, char** arguments) {
     return troupe::server::run_command(count, arguments);
   } catch (const std::exception& thrown) {
     troupe::log::error("{}", thrown.what());
+    troupe::log::await_reader();
     return EXIT_FAILURE;
   }
 }

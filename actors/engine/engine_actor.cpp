@@ -5,8 +5,8 @@
 
 #include "troupe/actors/cache_manager/cache_manager_actor.hpp"
 #include "troupe/actors/engine/context_length.hpp"
-#include "troupe/actors/engine/rank_plan.hpp"
 #include "troupe/actors/engine/restart_limit.hpp"
+#include "troupe/actors/engine/settle_device.hpp"
 #include "troupe/actors/engine/spawn.hpp"
 #include "troupe/actors/engine/worker_group.hpp"
 #include "troupe/actors/scheduler/scheduler_actor.hpp"
@@ -90,7 +90,8 @@ private:
     validate(options_);
     model_ = read_model_config(options_.model_path);
     geometry_of(model_, options_.tp_size);
-    if (!options_.chunked_prefill_size && engine::runs_on_cpu(options_)) {
+    settle_device(options_);
+    if (!options_.chunked_prefill_size && options_.device == device_kind::cpu) {
       // Decodes take their tokens first. They leave half for prompts, as a GPU's step always does.
       options_.chunked_prefill_size = std::max(cpu_step_tokens, 2 * options_.max_running_requests);
     }
@@ -163,7 +164,7 @@ private:
   void resume() {
     log::info("the workers are back");
     restarting_ = false;
-    compat::send(self_, scheduler_, resume_steps{});
+    compat::send(self_, scheduler_, resume_steps{info_->context_length});
   }
 
   void open_to_clients(const pool_opened& pool) {

@@ -5,8 +5,6 @@
 
 #include <fmt/core.h>
 
-#include "troupe/kernels/backend.hpp"
-
 namespace troupe::engine {
 namespace {
 
@@ -14,7 +12,7 @@ std::int32_t count_ranks_on_device(const engine_options& options, std::int32_t r
   if (rank >= options.local_workers() || options.local_workers() == 1) {
     return 1;
   }
-  if (runs_on_cpu(options)) {
+  if (options.device == device_kind::cpu) {
     return options.local_workers();
   }
   const auto& gpus = options.gpu_ids;
@@ -23,11 +21,6 @@ std::int32_t count_ranks_on_device(const engine_options& options, std::int32_t r
 }
 
 }  // namespace
-
-bool runs_on_cpu(const engine_options& options) {
-  return options.device == device_kind::cpu ||
-         (options.local_workers() > 0 && kernels::cuda_unavailable_reason());
-}
 
 worker_settings settings_of_rank(const engine_options& options, std::int32_t rank,
                                  std::int32_t max_context) {

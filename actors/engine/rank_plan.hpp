@@ -7,9 +7,6 @@
 
 namespace troupe::engine {
 
-/// As far as this host can tell before the ranks have started.
-bool runs_on_cpu(const engine_options& options);
-
 worker_settings settings_of_rank(const engine_options& options, std::int32_t rank,
                                  std::int32_t max_context);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "troupe/config/support/log.hpp"
+#include "troupe/actors/worker/device_choice.hpp"
 #include "troupe/kernels/cpu/host_resources.hpp"
 
 namespace troupe::worker {
@@ -21,17 +21,10 @@ constexpr std::int32_t least_logit_rows = 64;
 std::unique_ptr<kernels::backend> open_device(const worker_site& site,
                                               const worker_settings& settings,
                                               const kernels::step_limits& limits) {
-  if (settings.device != device_kind::cpu) {
-    const auto obstacle = kernels::cuda_unavailable_reason();
-    if (!obstacle) {
-      return kernels::make_cuda_backend(limits, {.device = site.gpu,
-                                                 .graphs = !settings.disable_cuda_graph,
-                                                 .portable_kernels = settings.portable_kernels});
-    }
-    if (settings.device == device_kind::cuda) {
-      throw failure(errc::invalid_options, "cannot run on CUDA: " + *obstacle);
-    }
-    log::info("running on the CPU: {}", *obstacle);
+  if (choose_device(settings.device) == device_kind::cuda) {
+    return kernels::make_cuda_backend(limits, {.device = site.gpu,
+                                               .graphs = !settings.disable_cuda_graph,
+                                               .portable_kernels = settings.portable_kernels});
   }
   const auto share = std::max(kernels::cpu::usable_cores() / settings.ranks_on_device, 1);
   return kernels::make_cpu_backend(limits, site.cpu_threads > 0 ? site.cpu_threads : share);

@@ -119,7 +119,7 @@ std::optional<std::string> cuda_unavailable_reason() {
 
 std::unique_ptr<backend> make_cuda_backend(const step_limits& limits, const cuda_options& options) {
   if (const auto reason = cuda_unavailable_reason()) {
-    throw failure(errc::invalid_options, *reason);
+    throw failure(errc::invalid_options, "cannot run on CUDA: " + *reason);
   }
   int devices = 0;
   cuda::check(cudaGetDeviceCount(&devices), "count the GPUs");

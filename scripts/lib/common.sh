@@ -138,12 +138,16 @@ build() {
 }
 
 # Sets `cuda_options` for this machine's GPU, and `gpu_problem` if it has one that cannot be used.
+# `driver_is_broken` says whether the driver is to blame.
 choose_cuda_options() {
   local architecture nvcc
+  driver_is_broken=false
   cuda_options=(-DTROUPE_CUDA=OFF)
   gpu_problem=
   if ! architecture=$(gpu_architecture); then
-    if compgen -G '/dev/nvidia[0-9]*' >/dev/null; then
+    if compgen -G '/dev/nvidia[0-9]*' >/dev/null ||
+      { command -v nvidia-smi >/dev/null && [[ $(nvidia-smi 2>&1) != *'No devices were found'* ]]; }; then
+      driver_is_broken=true
       gpu_problem="nvidia-smi does not answer. Install or repair the NVIDIA driver."
     fi
   elif ((architecture < 80)); then

@@ -238,7 +238,8 @@ void add_tls_flags(std::vector<flag>& flags, tls_files& tls) {
       text({"tls-authority"}, "FILE", tls.authority, "Who must have signed the other side's"));
 }
 
-std::vector<flag> worker_flags(engine_options& engine) {
+std::vector<flag> worker_flags(server_options& options) {
+  auto& engine = options.engine;
   auto gpu_ids =
       value_flag({"gpu-ids"}, "N,N", engine.gpu_ids,
                  "The GPU of each rank on this host; by default 0, 1, ...", parse_gpu_ids);
@@ -247,8 +248,9 @@ std::vector<flag> worker_flags(engine_options& engine) {
       count({"tp-size", "tp", "tensor-parallel-size"}, engine.tp_size,
             "Ranks that share the model, each a process"),
       gpu_ids,
-      toggle({"separate-worker"}, engine.separate_worker,
-             "Give a single rank a process too, so that it can be restarted"),
+      value_flag({"separate-worker"}, "", options.separate_worker,
+                 "Give a single rank a process too, so that it can be restarted [on a GPU]",
+                 parse_switch),
       count({"remote-workers"}, engine.remote_workers, "Ranks that join with 'troupe worker'", 0),
       text({"worker-host"}, "ADDRESS", engine.worker_host, "The address at which they join"),
       count({"worker-port"}, engine.worker_port, "The port at which they join", 0, 65535),
@@ -369,7 +371,7 @@ std::vector<flag> flags_of(worker_options& options) {
 std::vector<flag_group> flags_of(server_options& options) {
   return {{"Model", model_flags(options)},
           {"Device", device_flags(options)},
-          {"Workers", worker_flags(options.engine)},
+          {"Workers", worker_flags(options)},
           {"Cache and scheduling", scheduling_flags(options.engine)},
           {"Serving", serving_flags(options)},
           {"Limits", limit_flags(options)}};

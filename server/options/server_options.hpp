@@ -37,6 +37,7 @@ struct request_limits {
 
 struct server_options {
   engine_options engine;
+  std::optional<bool> separate_worker;  ///< Unset means on for a GPU, and off for the CPU.
 
   std::string revision = "main";
   std::string download_dir;  ///< Empty for Hugging Face's cache.

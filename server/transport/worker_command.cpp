@@ -9,6 +9,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "troupe/actors/engine/settle_device.hpp"
 #include "troupe/actors/engine/worker_processes.hpp"
 #include "troupe/config/model_config.hpp"
 
@@ -46,6 +47,14 @@ void close_files_on_exec() {
 
 }  // namespace
 
+void place_workers(server_options& options) {
+  auto& engine = options.engine;
+  settle_device(engine);
+  engine.worker_program = this_program;
+  engine.separate_worker = options.separate_worker.value_or(engine.device == device_kind::cuda);
+  options.separate_worker = engine.separate_worker;
+}
+
 void run_worker(const worker_options& options, char** arguments) {
   prctl(PR_SET_NAME, "troupe-worker");
   if (options.rank) {
@@ -61,7 +70,7 @@ void run_worker(const worker_options& options, char** arguments) {
     serve_one_group(system, options);
   } catch (const std::exception& thrown) {
     log::error("{}", thrown.what());
-    std::_Exit(EXIT_FAILURE);
+    std::quick_exit(EXIT_FAILURE);
   }
   if (options.rank) {
     std::_Exit(EXIT_SUCCESS);

@@ -4,6 +4,9 @@
 
 namespace troupe::server {
 
+/// Settles the device, and whether a lone rank gets a process. Throws if the GPU is broken.
+void place_workers(server_options& options);
+
 /// `troupe worker`: serves one generation of a server's workers, then ends this process or starts
 /// it anew with `arguments`. A device that has failed, or waits for a dead rank, allows no less.
 [[noreturn]] void run_worker(const worker_options& options, char** arguments);
