@@ -1,4 +1,5 @@
-// Sums over the ranks of a sharded model: NCCL between GPUs, and a plain exchange between CPUs.
+// Sums and gathers over the ranks of a sharded model: NCCL between GPUs, and a plain exchange
+// between CPUs.
 #pragma once
 
 #include <functional>
@@ -28,13 +29,19 @@ public:
     sum(values.data, values.rows * values.stride);
   }
 
+  /// `parts` has one run of `whole.rows` rows for each rank, and this rank has written its own.
+  /// The first rank's `whole` gets the runs side by side, as far as it is wide.
+  virtual void gather_columns(matrix<float> whole, matrix<float> parts) = 0;
+
 private:
   virtual void sum(bf16* values, std::int64_t count) = 0;
   virtual void sum(float* values, std::int64_t count) = 0;
   virtual void sum(std::int32_t* values, std::int64_t count) = 0;
 };
 
-/// Returns when all ranks have called it. With one rank nothing is exchanged, then or later.
+/// Returns when all ranks have called it, with all the device memory taken that it will need. With
+/// one rank nothing is exchanged, then or later. Destroying it ends the calls that still wait for
+/// other ranks, and the device's graphs with them.
 std::unique_ptr<collective> make_collective(backend& device, model_shard shard,
                                             const all_gather& exchange);
 

@@ -65,6 +65,7 @@ device_worker::device_worker(const worker_site& site, const worker_settings& set
 }
 
 device_worker::~device_worker() {
+  ranks_.reset();  // First, since a step in flight may be waiting for a rank that is gone.
   for (const auto& step : in_flight_) {
     step.outcome.wait();
   }

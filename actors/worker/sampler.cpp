@@ -116,7 +116,8 @@ sampler::sampler(const model_setup& setup, std::int32_t vocabulary, matrix<const
       seat_tokens_(device_, 1, max_rows_),
       token_counts_(device_, max_rows_, vocabulary),
       selected_(device_, max_rows_, head.columns),
-      logits_(device_, max_rows_, vocabulary) {
+      logits_(device_, shard_.rank == 0 ? max_rows_ : 0, vocabulary),
+      logit_parts_(device_, shard_.ranks > 1 ? shard_.ranks * max_rows_ : 0, run_width()) {
   device_.reserve_sampling(vocabulary);
   clear(device_, seat_tokens_.view(1, max_rows_));
 }
@@ -245,14 +246,21 @@ matrix<float> sampler::compute_logits(matrix<const bf16> hidden,
     device_.select_rows({.out = selected, .in = hidden, .rows = rows.device});
     input = selected;
   }
-  const auto logits = logits_.view(rows.size(), vocabulary_);
-  if (shard_.ranks > 1) {
-    clear(device_, logits);  // The sum of the runs, each among zeros, is the whole.
+  const matrix<float> logits = shard_.rank == 0 ? logits_.view(rows.size(), vocabulary_)
+                                                : matrix<float>{.rows = rows.size()};
+  if (shard_.ranks == 1) {
+    device_.logits({.out = logits, .in = input, .weight = head_});
+    return logits;
   }
-  const auto run = vocabulary_share(vocabulary_, shard_);
-  device_.logits({.out = logits.column_range(run.first, run.count), .in = input, .weight = head_});
-  ranks_.all_reduce(logits);
+  const auto parts = logit_parts_.view(shard_.ranks * rows.size(), run_width());
+  const auto own = parts.row_range(shard_.rank * rows.size(), rows.size());
+  device_.logits({.out = own.column_range(0, head_.rows), .in = input, .weight = head_});
+  ranks_.gather_columns(logits, parts);
   return logits;
+}
+
+std::int32_t sampler::run_width() const {
+  return vocabulary_share(vocabulary_, {.rank = 0, .ranks = shard_.ranks}).count;
 }
 
 }  // namespace troupe::worker

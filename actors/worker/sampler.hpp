@@ -66,8 +66,11 @@ public:
   void run(const sampling_step& step, kernels::matrix<const kernels::bf16> hidden);
 
 private:
+  /// Only the first rank gets them.
   kernels::matrix<float> compute_logits(kernels::matrix<const kernels::bf16> hidden,
                                         kernels::mirrored<std::int32_t> rows);
+  /// The tokens in each rank's run of the vocabulary. The last run may be shorter.
+  std::int32_t run_width() const;
   void draw(const sampling_step& step, kernels::matrix<float> logits);
 
   kernels::backend& device_;
@@ -81,6 +84,7 @@ private:
   device_buffer<std::uint32_t> token_counts_;
   device_buffer<kernels::bf16> selected_;
   device_buffer<float> logits_;
+  device_buffer<float> logit_parts_;  ///< Every rank's run of the logits, if there are several.
 };
 
 }  // namespace troupe::worker

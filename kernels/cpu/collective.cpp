@@ -10,7 +10,22 @@ namespace {
 class gathering_collective final : public collective {
 public:
   gathering_collective(model_shard shard, all_gather exchange)
-      : ranks_(shard.ranks), exchange_(std::move(exchange)) {}
+      : shard_(shard), exchange_(std::move(exchange)) {}
+
+  void gather_columns(matrix<float> whole, matrix<float> parts) override {
+    const auto bytes = whole.rows * parts.stride * sizeof(float);
+    const auto* own = reinterpret_cast<const char*>(parts.row(shard_.rank * whole.rows));
+    const auto gathered = exchange_({own, shard_.rank == 0 ? 0 : bytes});
+    for (std::int32_t rank = 0; shard_.rank == 0 && rank < shard_.ranks; ++rank) {
+      TROUPE_ENSURE(rank == 0 || gathered[rank].size() == bytes);
+      const char* const part = rank == 0 ? own : gathered[rank].data();
+      const auto first = rank * parts.columns;
+      for (std::int32_t row = 0; row < whole.rows; ++row) {
+        std::memcpy(whole.row(row) + first, part + row * parts.stride * sizeof(float),
+                    std::min(parts.columns, whole.columns - first) * sizeof(float));
+      }
+    }
+  }
 
 private:
   void sum(bf16* values, std::int64_t count) override {
@@ -25,7 +40,7 @@ private:
 
   template <class T, class Widen, class Narrow>
   void add_parts(T* values, std::int64_t count, Widen widen, Narrow narrow) {
-    if (ranks_ == 1) {
+    if (shard_.ranks == 1) {
       return;
     }
     std::vector<std::decay_t<decltype(widen(*values))>> totals(count);
@@ -39,7 +54,7 @@ private:
     std::transform(totals.begin(), totals.end(), values, narrow);
   }
 
-  std::int32_t ranks_;
+  model_shard shard_;
   all_gather exchange_;
 };
 

@@ -1,7 +1,6 @@
 #include "troupe/kernels/cpu/host_resources.hpp"
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <limits>
 #include <vector>
@@ -58,9 +57,9 @@ std::int32_t usable_cores() {
   return static_cast<std::int32_t>(std::max<std::int64_t>(cores, 1));
 }
 
-device_memory usable_memory() {
-  device_memory usable{read_number("/proc/meminfo", "MemTotal:").value_or(0) * 1024,
-                       read_number("/proc/meminfo", "MemAvailable:").value_or(0) * 1024};
+device_memory usable_memory(const fs::path& meminfo) {
+  device_memory usable{read_number(meminfo, "MemTotal:").value_or(0) * 1024,
+                       read_number(meminfo, "MemAvailable:").value_or(0) * 1024};
   // File pages can be reclaimed, so only anonymous memory counts against a limit.
   const auto apply_limit = [&](const fs::path& group, const char* limit_file,
                                const char* used_key) {
@@ -75,6 +74,11 @@ device_memory usable_memory() {
   }
   apply_limit("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss");
   return usable;
+}
+
+device_memory integrated_gpu_memory(const fs::path& meminfo) {
+  const auto host = usable_memory(meminfo);
+  return {host.total_bytes, std::max<std::int64_t>(host.free_bytes - host.total_bytes / 8, 0)};
 }
 
 }  // namespace troupe::kernels::cpu

@@ -45,6 +45,16 @@ context::~context() {
   cudaStreamDestroy(stream_);
 }
 
+bool context::may_start_early(const void* kernel) const {
+  int& version = ptx_versions_[kernel];
+  if (version == 0) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "describe a kernel");
+    version = attributes.ptxVersion;
+  }
+  return hopper_ && version >= 90;
+}
+
 void context::reserve_scratch(std::int64_t bytes) {
   if (bytes > scratch_bytes_) {
     scratch_.reset();

@@ -1,6 +1,8 @@
 // What every CUDA operation needs: the stream, the device's properties and scratch memory.
 #pragma once
 
+#include <unordered_map>
+
 #include <cuda_runtime.h>
 
 #include "troupe/kernels/backend.hpp"
@@ -49,8 +51,11 @@ public:
   const step_limits& limits() const { return limits_; }
   const cudaDeviceProp& properties() const { return properties_; }
   std::int32_t multiprocessors() const { return properties_.multiProcessorCount; }
-  /// Whether the sm_90a kernels and programmatic dependent launch are to be used.
+  /// Whether the sm_90a kernels are to be used.
   bool hopper() const { return hopper_; }
+  /// Whether `kernel` may begin before earlier kernels end (see launch.cuh). One that was compiled
+  /// for an older GPU may not, even on Hopper: its `await_inputs()` is empty.
+  bool may_start_early(const void* kernel) const;
 
   /// Grows the scratch memory. Only before the first step, since graphs record its address.
   void reserve_scratch(std::int64_t bytes);
@@ -65,6 +70,7 @@ private:
   step_limits limits_;
   cudaDeviceProp properties_{};
   bool hopper_ = false;
+  mutable std::unordered_map<const void*, int> ptx_versions_;  ///< Of the kernels seen so far.
   cudaStream_t stream_ = nullptr;
   memory scratch_{nullptr, nullptr};
   std::int64_t scratch_bytes_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "troupe/kernels/cpu/host_resources.hpp"
 #include "troupe/kernels/cuda/graph_cache.hpp"
 #include "troupe/kernels/cuda/linear/blas.hpp"
 #include "troupe/kernels/cuda/step_watcher.hpp"
@@ -33,6 +34,10 @@ cuda_backend::~cuda_backend() {
   cudaStreamSynchronize(context_.stream());
 }
 
+void cuda_backend::drop_graphs() {
+  graphs_.reset();
+}
+
 bool cuda_backend::is_gpu() const {
   return true;
 }
@@ -42,6 +47,9 @@ std::string cuda_backend::device_name() const {
 }
 
 device_memory cuda_backend::measure_memory() {
+  if (context_.properties().integrated != 0) {
+    return cpu::integrated_gpu_memory();
+  }
   std::size_t free = 0;
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");

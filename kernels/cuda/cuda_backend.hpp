@@ -15,7 +15,9 @@ public:
   cuda_backend(const step_limits& limits, const cuda_options& options);
   ~cuda_backend() override;
 
-  cudaStream_t stream() const { return context_.stream(); }
+  const context& on() const { return context_; }
+  /// Destroys the recorded graphs. Later steps run without any.
+  void drop_graphs();
 
   bool is_gpu() const override;
   std::string device_name() const override;

@@ -37,7 +37,9 @@ struct launch_shape {
   dim3 blocks;
   dim3 threads;
   std::size_t shared_bytes = 0;
-  unsigned cluster = 1;  ///< Blocks along x; above 1 only on Hopper.
+  /// For blocks that wait for each other: none starts until all can run at once. Such a kernel does
+  /// not start early, which measures faster too.
+  bool cooperative = false;
 };
 
 template <class... Parameters, class... Arguments>
@@ -48,14 +50,18 @@ void launch(const context& on, void (*kernel)(Parameters...), const launch_shape
                                static_cast<int>(shape.shared_bytes)),
           "grant a kernel its shared memory");
   }
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
-  const unsigned attribute_count = !on.hopper() ? 0 : shape.cluster > 1 ? 2 : 1;
+  cudaLaunchAttribute attribute = {};
+  if (shape.cooperative) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  const bool is_special =
+      shape.cooperative || on.may_start_early(reinterpret_cast<const void*>(kernel));
   const cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes,
-                                  on.stream(),  attributes,    attribute_count};
+                                  on.stream(),  &attribute,    is_special ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...),
         "launch a kernel");
 }

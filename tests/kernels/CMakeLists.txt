@@ -8,3 +8,9 @@ foreach(test IN LISTS tests)
   string(REGEX REPLACE "_test$" "" name ${name})
   troupe_add_test(${name}_kernels SOURCES ${test} LIBRARIES troupe::kernel_harness)
 endforeach()
+
+# A kernel for Ampere alone, as in a package that was built on one and is run on a later GPU.
+if(TROUPE_HAS_CUDA)
+  troupe_add_test(launch_kernels SOURCES launch_test.cu LIBRARIES troupe::kernel_harness)
+  set_target_properties(launch_kernels_test PROPERTIES CUDA_ARCHITECTURES 80)
+endif()

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <future>
 #include <set>
 
 #include "troupe/tests/kernels/harness/device_array.hpp"
@@ -79,6 +80,22 @@ public:
     }
     BOOST_TEST(same_bits(written, std::vector(written.size(), poison)));
     return result;
+  }
+
+  /// Replays a graph of `calls` operations on one token, `times` times.
+  std::vector<bf16> repeat(const moe_token& token, int calls, int times) {
+    const auto hidden = model_.shape.hidden;
+    const device_array<bf16> in(*device_, token.in);
+    const device_array<bf16> out(*device_, hidden);
+    const device_array<std::int32_t> distinct(*device_, 1);
+    for (int time = 0; time < times; ++time) {
+      device_->run_recorded(calls, [&] {
+        for (int call = 0; call < calls; ++call) {
+          device_->moe({out.as_matrix(hidden), in.as_matrix(hidden), weights(), distinct.data()});
+        }
+      });
+    }
+    return out.download();
   }
 
   /// Checks every `step`th token against the reference, and returns the largest error allowed.
@@ -203,6 +220,24 @@ TROUPE_DEVICE_CASE(a_row_of_nan_spoils_only_itself) {
       BOOST_TEST((token == 1 || same_bits(spoilt[token], clean[token])), "token " << token);
     }
   }
+}
+
+TROUPE_GPU_CASE(engines_that_share_a_gpu_do_not_block_each_other) {
+  const moe_model model({.hidden = 2304, .inner = 1024, .routed = 16, .shared = 1, .top_k = 8});
+  const auto tokens = draw_moe_tokens(model, 1);
+  layer engines[] = {
+      {make_backend, model, tokens}, {make_backend, model, tokens}, {make_backend, model, tokens}};
+  const auto expected = engines[0].run(tokens)[0];
+  alarm(60);  // Kernels that wait for each other cannot be stopped in any other way.
+  std::vector<std::future<std::vector<bf16>>> results;
+  for (auto& engine : engines) {
+    results.push_back(
+        std::async(std::launch::async, [&] { return engine.repeat(tokens[0], 26, 200); }));
+  }
+  for (auto& result : results) {
+    BOOST_TEST(same_bits(result.get(), expected));
+  }
+  alarm(0);
 }
 
 TROUPE_GPU_CASE(large_batches_match_the_reference) {

@@ -1,6 +1,8 @@
 // Steps, recordings and memory: what a back end does besides arithmetic.
+#include <fstream>
 #include <numeric>
 
+#include "troupe/kernels/cpu/host_resources.hpp"
 #include "troupe/tests/kernels/harness/device_array.hpp"
 #include "troupe/tests/kernels/harness/device_cases.hpp"
 #include "troupe/tests/kernels/harness/numerics.hpp"
@@ -119,6 +121,20 @@ TROUPE_GPU_CASE(a_failed_recording_leaves_the_back_end_usable) {
 BOOST_AUTO_TEST_CASE(graphs_can_be_turned_off, *boost::unit_test::precondition(has_gpu)) {
   const auto device = make_cuda_backend(limits, {.graphs = false});
   BOOST_TEST(count_runs(*device, 1, 5, device_array<char>(*device, 16)) == 5);
+}
+
+BOOST_AUTO_TEST_CASE(an_integrated_gpu_gets_the_page_cache_but_leaves_the_host_its_share) {
+  const auto meminfo =
+      std::filesystem::temp_directory_path() / ("meminfo" + std::to_string(getpid()));
+  const auto free_kb = [&](int unused, int available) {
+    std::ofstream(meminfo) << "MemTotal: 8000 kB\nMemFree: " << unused
+                           << " kB\nMemAvailable: " << available << " kB\n";
+    return kernels::cpu::integrated_gpu_memory(meminfo).free_bytes / 1024;
+  };
+  BOOST_TEST(free_kb(7000, 7000) == 6000);
+  BOOST_TEST(free_kb(100, 7000) == 6000);
+  BOOST_TEST(free_kb(100, 900) == 0);
+  std::filesystem::remove(meminfo);
 }
 
 BOOST_AUTO_TEST_CASE(a_missing_gpu_is_refused) {

@@ -4,7 +4,7 @@
 // three phases (scores, activations, outputs) meet through counters instead of kernel boundaries.
 // A warp takes one row at a time. Prefetching experts into the L2 cache during the waits does not
 // pay: it delays the short loads for which the blocks are waiting.
-// Blocks wait for each other, so the grid has one for each multiprocessor and no more.
+// Blocks wait for each other, so the launch is cooperative, with one on each multiprocessor.
 #include "troupe/kernels/cuda/global_memory.cuh"
 #include "troupe/kernels/cuda/launch.cuh"
 #include "troupe/kernels/cuda/moe/stages.hpp"
@@ -339,7 +339,8 @@ bool has_few_tokens(const moe_op& op) {
 }
 
 void run_few_tokens(const context& on, const moe_op& op, bf16* activations) {
-  launch(on, moe_few_tokens, {dim3(on.multiprocessors()), threads, shared_bytes(op)}, op,
+  launch(on, moe_few_tokens,
+         {dim3(on.multiprocessors()), threads, shared_bytes(op), /*cooperative=*/true}, op,
          activations, on.counters());
 }
 
