@@ -7,15 +7,19 @@
 
 namespace troupe::kernels {
 
-/// What a row whose logits hold NaN or infinity samples. Its seat gets token 0, because the next
-/// step may already be queued.
+/// Drawn from a row that holds NaN or infinity, or allows no token. The row's seat gets token 0
+/// instead, because the next step, which embeds it, may already be queued.
 inline constexpr token_id no_token = -1;
 
-/// An entry of `token_counts` is the number of times generated, plus this flag.
+/// An entry of `token_counts` counts how often the token was generated. This bit is set if the
+/// prompt has it too.
 inline constexpr std::uint32_t in_prompt_flag = 1U << 31U;
 
-/// One row's `sampling_params`, which also give the order of the steps. Tokens tied with the last
-/// one that a filter keeps are kept too; greedy ties go to the lowest id.
+inline constexpr std::int32_t no_mask = -1;
+
+/// One row's `sampling_params`. Penalties, biases and the mask apply first, then the temperature,
+/// top-k, top-p and min-p. A filter keeps the tokens that tie with its last one, and a greedy draw
+/// gives a tie to the lowest id.
 struct sampler_row {
   seat_id seat;
   std::int32_t position;  ///< Of the token to draw.
@@ -30,6 +34,7 @@ struct sampler_row {
   float repetition_penalty;
   std::int32_t first_bias;  ///< A range of `biases`, with distinct tokens. -inf bans a token.
   std::int32_t biases;
+  std::int32_t mask = no_mask;  ///< A row of `masks`.
 };
 
 /// A draw is a function of the row's logits, parameters, seed and position, and of nothing else.
@@ -40,6 +45,8 @@ struct sample_op {
   const logit_bias* biases;
   token_id* seat_tokens;               ///< [seats]; each row's seat gets its token.
   matrix<std::uint32_t> token_counts;  ///< [seats, vocabulary]
+  /// Token t may be drawn if bit t % 32 of a row's word t / 32 is set.
+  matrix<const std::uint32_t> masks = {};
 };
 
 /// Log-softmax at given tokens, and at the most likely ones (ties by lowest id). A token that is

@@ -26,6 +26,10 @@ TROUPE_HOST_DEVICE inline float penalize(float logit, std::uint32_t entry, const
   return fminf(fmaxf(logit, -FLT_MAX), FLT_MAX);
 }
 
+constexpr bool allows(const std::uint32_t* mask, token_id token) {
+  return (mask[token / 32] >> (token % 32) & 1U) != 0;
+}
+
 /// Uniform in (0, 1), and finest near 0, where the draws that let a rare token win lie.
 TROUPE_HOST_DEVICE inline float token_uniform(const sampler_row& row, token_id token) {
   const auto bits = random_bits(random_bits(row.seed, row.position), token);

@@ -97,6 +97,8 @@ worker_report device_worker::report() {
 
 void device_worker::bind(const bind_worker& binding) {
   binding_.bind(binding);
+  queue_draws(
+      /*for_any_token=*/true);  // The other ranks have queued these steps, and wait in them.
   while (!in_flight_.empty()) {
     finish_oldest();
   }
@@ -109,8 +111,18 @@ void device_worker::bind(const bind_worker& binding) {
   device_->synchronize();
 }
 
-void device_worker::launch(const batch& work) {
+void device_worker::forward(const batch& work) {
   binding_.admit(work);
+  undrawn_ ? waiting_.push_back(work) : queue_pass(work);
+  queue_draws(/*for_any_token=*/false);
+}
+
+void device_worker::sample(step_masks masks) {
+  masks_[{masks.epoch, masks.step}] = std::move(masks.masks);
+  queue_draws(/*for_any_token=*/false);
+}
+
+void device_worker::queue_pass(const batch& work) {
   if (in_flight_.size() == max_steps_in_flight) {
     finish_oldest();
   }
@@ -132,33 +144,40 @@ void device_worker::launch(const batch& work) {
   auto sampling = sampler_.prepare(work, layout, tables_, results_);
   if (layout.rows > 0) {
     tables_.upload();
-    run_model(tables, distinct_experts.device);
-    sampler_.run(sampling, model_->hidden(layout.rows));
-    results_.download();
+    const auto pass = [&] {
+      model_->forward({tables, *pool_, sampler_.seat_tokens(), distinct_experts.device});
+    };
+    // A graph for each exact size, since rows of padding could touch a live state.
+    tables.rows == tables.decode_rows ? device_->run_recorded(tables.rows, pass) : pass();
+    sampler_.compute(sampling, model_->hidden(layout.rows));
   }
-
-  auto outcome = std::make_shared<std::promise<kernels::step_outcome>>();
-  auto future = outcome->get_future();
-  device_->end_step([outcome, wake_up = wake_up_](const kernels::step_outcome& done) {
-    outcome->set_value(done);
-    wake_up();
-  });
-  in_flight_.push_back(
-      {.step = work.step,
-       .sampling = std::move(sampling),
-       .distinct_experts = {distinct_experts.host, static_cast<std::size_t>(expert_layers)},
-       .outcome = std::move(future)});
+  undrawn_ = {work.identity.epoch, work.step, std::move(sampling),
+              std::span(distinct_experts.host, expert_layers)};
 }
 
-void device_worker::run_model(const step_tables& tables, std::int32_t* distinct_experts) {
-  const auto forward = [&] {
-    model_->forward({tables, *pool_, sampler_.seat_tokens(), distinct_experts});
-  };
-  // A graph for each exact size: no padding rows exist that could touch a live state.
-  if (tables.rows == tables.decode_rows) {
-    device_->run_recorded(tables.rows, forward);
-  } else {
-    forward();
+/// Goes on with the waiting batches, until one lacks its masks.
+void device_worker::queue_draws(bool for_any_token) {
+  while (undrawn_) {
+    const std::pair key(undrawn_->epoch, undrawn_->step);
+    const auto masks = masks_.find(key);
+    if (masks == masks_.end() && !undrawn_->sampling.masked.empty() && !for_any_token) {
+      return;
+    }
+    sampler_.draw(undrawn_->sampling, masks == masks_.end() ? nullptr : &masks->second);
+    masks_.erase(masks_.begin(), masks_.upper_bound(key));
+    results_.download();
+
+    auto outcome = std::make_shared<std::promise<kernels::step_outcome>>();
+    undrawn_->outcome = outcome->get_future();
+    device_->end_step([outcome, wake_up = wake_up_](const kernels::step_outcome& done) {
+      outcome->set_value(done);
+      wake_up();
+    });
+    in_flight_.push_back(*std::exchange(undrawn_, std::nullopt));
+    if (!waiting_.empty()) {
+      queue_pass(waiting_.front());
+      waiting_.pop_front();
+    }
   }
 }
 

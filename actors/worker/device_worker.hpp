@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <future>
+#include <map>
 
 #include "troupe/actors/worker/models/model.hpp"
 #include "troupe/actors/worker/pool_binding.hpp"
@@ -28,21 +29,27 @@ public:
   /// Allocates the pool. Steps of an earlier epoch that are still in flight are dropped.
   void bind(const bind_worker& binding);
 
-  /// Queues the batch on the device. Waits only if `max_steps_in_flight` are there already.
-  void launch(const batch& work);
+  /// Queues the batch on the device, with its draws unless they lack their masks. Until those come,
+  /// later batches are kept here. Blocks only while `max_steps_in_flight` are on the device.
+  void forward(const batch& work);
+
+  /// Queues the draws that wait for these masks, or keeps them until their batch comes.
+  void sample(step_masks masks);
 
   /// The results of the steps that have run, oldest first. Only the first rank's hold anything.
   std::vector<step_result> take_results();
 
 private:
   struct step_in_flight {
+    std::uint32_t epoch;
     std::uint64_t step;
     sampling_step sampling;
     std::span<const std::int32_t> distinct_experts;
     std::future<kernels::step_outcome> outcome;
   };
 
-  void run_model(const step_tables& tables, std::int32_t* distinct_experts);
+  void queue_pass(const batch& work);
+  void queue_draws(bool for_any_token);
   void finish_oldest();
 
   worker_settings settings_;
@@ -61,6 +68,10 @@ private:
   transfer_arena results_;
   std::optional<pool_memory> pool_;
 
+  std::map<std::pair<std::uint32_t, std::uint64_t>, std::vector<token_mask>>
+      masks_;  ///< By epoch and step.
+  std::deque<batch> waiting_;
+  std::optional<step_in_flight> undrawn_;  ///< Its pass is queued, and its draws are not.
   std::deque<step_in_flight> in_flight_;
   std::vector<step_result> finished_;
 };

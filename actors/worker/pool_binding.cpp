@@ -89,13 +89,15 @@ void pool_binding::check(const seat_setup& setup) const {
 
 void pool_binding::check(const batch_sequence& sequence) const {
   check_seat(sequence.seat);
+  require(sequence.drafts.empty(), "drafts");
   require(sequence.position >= 0 && sequence.position <= bounds_.context - sequence.length(),
           "a sequence beyond the context length");
   require(std::ssize(sequence.pages) >= pages_for(sequence.end()), "a sequence short of pages");
   for (const auto page : sequence.pages) {
     check(page);
   }
-  require(sequence.state.has_value() == geometry_.has_state(), "a sequence with a state amiss");
+  require(sequence.state.has_value() == geometry_.has_state(),
+          "a state that the model lacks, or none that it needs");
   if (sequence.state) {
     check(*sequence.state);
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 namespace troupe::worker {
 namespace {
@@ -23,24 +22,19 @@ void clear(kernels::backend& device, matrix<T> values) {
   device.fill(values.data, 0, values.rows * values.stride * std::int64_t{sizeof(T)});
 }
 
-/// Appends the seat's biases for the token at `position`. A ban replaces a bias.
-void append_biases(std::vector<logit_bias>& biases, const seat_setup& seat, std::int32_t position) {
-  const auto first = std::ssize(biases);
-  biases.insert(biases.end(), seat.sampling.logit_biases.begin(), seat.sampling.logit_biases.end());
-  if (position >= seat.banned_until) {
-    return;
-  }
-  for (const token_id token : seat.banned_tokens) {
-    const auto same_token = [&](const logit_bias& entry) { return entry.token == token; };
-    biases.erase(std::remove_if(biases.begin() + first, biases.end(), same_token), biases.end());
-    biases.push_back({token, -std::numeric_limits<float>::infinity()});
-  }
-}
-
+/// Appends the row's biases, and its bans as biases of -inf. A ban replaces a bias.
 kernels::sampler_row describe_draw(const seat_setup& seat, std::int32_t position,
                                    std::vector<logit_bias>& biases) {
   const auto first_bias = count(biases);
-  append_biases(biases, seat, position);
+  const auto banned = std::span(seat.banned_tokens)
+                          .first(position < seat.banned_until ? seat.banned_tokens.size() : 0);
+  std::copy_if(seat.sampling.logit_biases.begin(), seat.sampling.logit_biases.end(),
+               std::back_inserter(biases), [&](const logit_bias& entry) {
+                 return !std::binary_search(banned.begin(), banned.end(), entry.token);
+               });
+  for (const token_id token : banned) {
+    biases.push_back({token, -INFINITY});
+  }
   const auto& sampling = seat.sampling;
   return {.seat = seat.seat,
           .position = position,
@@ -117,7 +111,10 @@ sampler::sampler(const model_setup& setup, std::int32_t vocabulary, matrix<const
       token_counts_(device_, max_rows_, vocabulary),
       selected_(device_, max_rows_, head.columns),
       logits_(device_, shard_.rank == 0 ? max_rows_ : 0, vocabulary),
-      logit_parts_(device_, shard_.ranks > 1 ? shard_.ranks * max_rows_ : 0, run_width()) {
+      logit_parts_(device_, shard_.ranks > 1 ? shard_.ranks * max_rows_ : 0, run_width()),
+      mask_words_(kernels::ceil_div(vocabulary, 32)),
+      masks_(device_, kernels::round_up<std::int64_t>(std::int64_t{4} * max_rows_ * mask_words_,
+                                                      transfer_arena::alignment)) {
   device_.reserve_sampling(vocabulary);
   clear(device_, seat_tokens_.view(1, max_rows_));
 }
@@ -152,6 +149,7 @@ void sampler::set_up(const seat_setup& setup) {
                                 .top_logprobs = std::min(setup.top_logprobs, vocabulary_),
                                 .banned_until = setup.banned_until,
                                 .banned_tokens = setup.banned_tokens};
+  std::ranges::sort(seats_[setup.seat.value()].banned_tokens);
 }
 
 sampling_step sampler::prepare(const batch& work, const step_layout& layout, transfer_arena& tables,
@@ -183,6 +181,10 @@ sampling_step sampler::prepare(const batch& work, const step_layout& layout, tra
       step.sequences.back().drawn_row = count(drawn_rows);
       drawn_rows.push_back(first_row + sequence.length() - 1);
       parameters.push_back(describe_draw(seat, sequence.end(), biases));
+      if (sequence.masked && shard_.rank == 0) {
+        parameters.back().mask = count(step.masked);
+        step.masked.push_back(sequence.id);
+      }
       if (seat.output_logprobs) {
         output_top_count = std::max(output_top_count.value_or(0), seat.top_logprobs);
       }
@@ -202,7 +204,7 @@ sampling_step sampler::prepare(const batch& work, const step_layout& layout, tra
   return step;
 }
 
-void sampler::run(const sampling_step& step, matrix<const bf16> hidden) {
+void sampler::compute(const sampling_step& step, matrix<const bf16> hidden) {
   const auto& scored = step.scored_rows;
   for (std::int32_t first = 0; first < scored.size(); first += max_rows_) {
     const auto rows = std::min(max_rows_, scored.size() - first);
@@ -212,29 +214,46 @@ void sampler::run(const sampling_step& step, matrix<const bf16> hidden) {
       device_.score(describe_scoring(step.prompt_scores, first, logits, step.scored_tokens.device));
     }
   }
+  if (!step.drawn_rows.empty()) {
+    compute_logits(hidden, step.drawn_rows);
+  }
+}
+
+void sampler::draw(const sampling_step& step, const std::vector<token_mask>* masks) {
   if (step.drawn_rows.empty()) {
     return;
   }
-  const auto logits = compute_logits(hidden, step.drawn_rows);
   const auto seat_tokens = seat_tokens_.view(1, max_rows_);
   if (shard_.rank == 0) {
-    draw(step, logits);
+    const auto logits = logits_.view(step.drawn_rows.size(), vocabulary_);
+    device_.sample({step.tokens.device, logits, step.parameters, step.biases, seat_tokens.data,
+                    token_counts_.view(max_rows_, vocabulary_), upload_masks(step, masks)});
+    if (step.output_scores) {
+      device_.score(describe_scoring(*step.output_scores, 0, logits, step.tokens.device));
+    }
   } else {
-    clear(device_, seat_tokens);
+    clear(device_, seat_tokens);  // The sum is then the first rank's tokens.
   }
   ranks_.all_reduce(seat_tokens);
 }
 
-void sampler::draw(const sampling_step& step, matrix<float> logits) {
-  device_.sample({.tokens = step.tokens.device,
-                  .logits = logits,
-                  .rows = step.parameters,
-                  .biases = step.biases,
-                  .seat_tokens = seat_tokens_.data(),
-                  .token_counts = token_counts_.view(max_rows_, vocabulary_)});
-  if (step.output_scores) {
-    device_.score(describe_scoring(*step.output_scores, 0, logits, step.tokens.device));
+matrix<const std::uint32_t> sampler::upload_masks(const sampling_step& step,
+                                                  const std::vector<token_mask>* masks) {
+  const auto fits = [&](const token_mask& mask, sequence_id id) {
+    return mask.id == id && count(mask.allowed) == mask_words_;
+  };
+  if (masks != nullptr && !std::ranges::equal(*masks, step.masked, fits)) {
+    throw failure(errc::internal, "the worker refuses masks that do not fit their batch");
   }
+  masks_.begin_step();
+  const auto words = masks_.take<std::uint32_t>(std::int64_t{count(step.masked)} * mask_words_);
+  for (std::int64_t row = 0; row < count(step.masked); ++row) {
+    auto* const to = words.host + row * mask_words_;
+    masks != nullptr ? std::copy_n((*masks)[row].allowed.data(), mask_words_, to)
+                     : std::fill_n(to, mask_words_, ~0U);
+  }
+  masks_.upload();
+  return {words.device, count(step.masked), mask_words_, mask_words_};
 }
 
 matrix<float> sampler::compute_logits(matrix<const bf16> hidden,

@@ -15,8 +15,8 @@ struct score_arrays {
   std::int32_t top_count = 0;  ///< The most that any of the rows asks for.
 };
 
-/// One step's sampling, from its preparation until its results are read. It is a record of that
-/// step alone: the seats may belong to other sequences by then.
+/// One step's sampling, from its preparation until its results are read. It holds all that reading
+/// needs, since by then the seats may belong to other sequences.
 struct sampling_step {
   struct sequence {
     sequence_id id;
@@ -32,6 +32,7 @@ struct sampling_step {
   kernels::mirrored<std::int32_t> drawn_rows;  ///< Of the hidden rows.
   kernels::mirrored<kernels::sampler_row> parameters;
   const logit_bias* biases = nullptr;
+  std::vector<sequence_id> masked;  ///< The sequences whose masks this rank needs, in order.
   paired<token_id> tokens;
   std::optional<score_arrays> output_scores;
 
@@ -43,8 +44,8 @@ struct sampling_step {
   std::vector<sequence_result> read() const;
 };
 
-/// Every rank computes its run of the logits. The first alone draws and scores, and gives the
-/// others its tokens, so that they agree whatever their hardware.
+/// Every rank computes the logits of its run of the vocabulary. The first gathers them, draws and
+/// scores, and gives the others its tokens, so that all agree whatever their hardware.
 class sampler {
 public:
   /// `head` is this rank's. Logits exist for `limits.sequences` rows at a time.
@@ -63,7 +64,10 @@ public:
   sampling_step prepare(const batch& work, const step_layout& layout, transfer_arena& tables,
                         transfer_arena& results) const;
 
-  void run(const sampling_step& step, kernels::matrix<const kernels::bf16> hidden);
+  /// Scores the prompts, and computes the logits to draw from. They last until the next call.
+  void compute(const sampling_step& step, kernels::matrix<const kernels::bf16> hidden);
+  /// `masks` are those of `step.masked`. Null allows every token.
+  void draw(const sampling_step& step, const std::vector<token_mask>* masks);
 
 private:
   /// Only the first rank gets them.
@@ -71,7 +75,8 @@ private:
                                         kernels::mirrored<std::int32_t> rows);
   /// The tokens in each rank's run of the vocabulary. The last run may be shorter.
   std::int32_t run_width() const;
-  void draw(const sampling_step& step, kernels::matrix<float> logits);
+  kernels::matrix<const std::uint32_t> upload_masks(const sampling_step& step,
+                                                    const std::vector<token_mask>* masks);
 
   kernels::backend& device_;
   kernels::collective& ranks_;
@@ -85,6 +90,8 @@ private:
   device_buffer<kernels::bf16> selected_;
   device_buffer<float> logits_;
   device_buffer<float> logit_parts_;  ///< Every rank's run of the logits, if there are several.
+  std::int32_t mask_words_;
+  transfer_arena masks_;
 };
 
 }  // namespace troupe::worker

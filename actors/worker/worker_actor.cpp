@@ -34,8 +34,8 @@ public:
             return worker_bound{};
           });
         },
-        [this](const batch& work) { step([&] { loaded().launch(work); }); },
-        [](const step_masks&) {},
+        [this](const batch& work) { step([&] { loaded().forward(work); }); },
+        [this](step_masks& masks) { step([&] { loaded().sample(std::move(masks)); }); },
         [this](device_signal) { step([] {}); },
     };
   }

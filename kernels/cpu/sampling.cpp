@@ -61,7 +61,8 @@ public:
       if (logit < least || scaled < least_scaled) {
         continue;
       }
-      // The draw's exponent bounds its noise, which spares nearly all tokens the logarithms.
+      // The noise is below -log(uniform), which the float's exponent bounds. Nearly all tokens
+      // cannot win even with that much, and skip the logarithms.
       const float uniform = token_uniform(row_, token);
       const auto halvings = 128 - (std::bit_cast<std::uint32_t>(uniform) >> 23U);
       if (scaled + 0.7F * static_cast<float>(halvings) >= best.score) {
@@ -81,7 +82,7 @@ private:
 /// The result is valid until this thread's next call.
 std::span<const float> adjust(std::span<const float> logits, const sampler_row& row,
                               const sample_op& op) {
-  if (!row.has_penalties && row.biases == 0) {
+  if (!row.has_penalties && row.biases == 0 && row.mask == no_mask) {
     return logits;
   }
   thread_local std::vector<float> adjusted;
@@ -95,6 +96,9 @@ std::span<const float> adjust(std::span<const float> logits, const sampler_row& 
   for (std::int32_t at = 0; at < row.biases; ++at) {
     const auto& entry = op.biases[row.first_bias + at];
     adjusted[entry.token] += entry.bias;
+  }
+  for (token_id token = 0; row.mask != no_mask && token < op.logits.columns; ++token) {
+    adjusted[token] = allows(op.masks.row(row.mask), token) ? adjusted[token] : -INFINITY;
   }
   return adjusted;
 }

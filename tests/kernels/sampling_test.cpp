@@ -1,9 +1,11 @@
 #include "troupe/tests/kernels/reference/sampling.hpp"
 
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 #include <limits>
 
+#include "troupe/kernels/random.hpp"
 #include "troupe/tests/kernels/harness/device_cases.hpp"
 #include "troupe/tests/kernels/harness/numerics.hpp"
 #include "troupe/tests/kernels/harness/padded_matrix.hpp"
@@ -45,6 +47,8 @@ struct sampling_case {
   std::vector<sampler_row> rows;
   std::vector<logit_bias> biases;
   std::vector<std::uint32_t> counts;
+  std::int32_t mask_words = ceil_div(vocabulary, 32);
+  std::vector<std::uint32_t> masks;
 
   sampling_case(std::vector<float> values, std::int32_t size, std::span<const filters> choices)
       : vocabulary(size), logits(std::move(values)), counts(logits.size()) {
@@ -66,7 +70,13 @@ struct sampling_case {
   }
 
   std::vector<double> distribution(std::size_t row) {
-    return reference::token_distribution(logits_of(row), rows[row], counts_of(row), biases);
+    std::vector<float> allowed(logits_of(row).begin(), logits_of(row).end());
+    for (std::int32_t token = 0; rows[row].mask != no_mask && token < vocabulary; ++token) {
+      if (!std::bitset<32>(masks[rows[row].mask * mask_words + token / 32])[token % 32]) {
+        allowed[token] = -infinity;
+      }
+    }
+    return reference::token_distribution(allowed, rows[row], counts_of(row), biases);
   }
 
   /// Also checks what the seats get, and leaves `counts` as the device has.
@@ -76,10 +86,11 @@ struct sampling_case {
     const padded_matrix<std::uint32_t> token_counts(device, counts, vocabulary);
     const device_table<sampler_row> table(device, rows);
     const device_array<logit_bias> bias_table(device, biases);
+    const device_array<std::uint32_t> mask_table(device, masks);
     const device_array<token_id> tokens(device, std::ssize(rows));
     const device_array<token_id> seat_tokens(device, std::ssize(rows));
     device.sample({tokens.data(), values.view(), table.view(), bias_table.data(),
-                   seat_tokens.data(), token_counts.view()});
+                   seat_tokens.data(), token_counts.view(), mask_table.as_matrix(mask_words)});
     auto drawn = tokens.download();
     std::vector<token_id> of_seat(rows.size());
     for (std::size_t row = 0; row < rows.size(); ++row) {
@@ -242,6 +253,31 @@ TROUPE_DEVICE_CASE(banned_tokens_are_not_drawn_even_if_too_few_are_left) {
   std::vector<token_id> expected(22, 9);
   expected.back() = no_token;
   BOOST_TEST(draws.draw(*device) == expected, boost::test_tools::per_element());
+}
+
+TROUPE_DEVICE_CASE(masks_apply_before_the_filters_and_to_their_rows_only) {
+  const auto device = make_backend(limits);
+  auto draws = random_case(33, 9001);
+  draws.biases = {{7, 100}};
+  for (std::int32_t index = 32, mask = 0; index >= 0; --index) {
+    draws.rows[index].biases = index % 2;
+    draws.rows[index].mask = index % 3 == 0 ? no_mask : mask++;
+  }
+  for (std::int32_t word = 0; word < 22 * draws.mask_words; ++word) {
+    draws.masks.push_back(random_bits(1, word) & random_bits(2, word) & random_bits(3, word));
+  }
+  draws.check_against_reference(*device);
+}
+
+TROUPE_DEVICE_CASE(a_mask_hides_no_nan_and_an_empty_one_gives_no_token) {
+  const auto device = make_backend(limits);
+  auto draws = random_case(3, 40);
+  draws.masks = {0, 1U << 7U, 0, ~0U << 8U};  // Token 39, and only tokens that do not exist.
+  draws.rows[0].mask = draws.rows[1].mask = 0;
+  draws.rows[2].mask = 1;
+  draws.logits_of(1)[5] = std::nanf("");
+  BOOST_TEST(draws.draw(*device) == (std::vector{39, no_token, no_token}),
+             boost::test_tools::per_element());
 }
 
 TROUPE_DEVICE_CASE(logits_that_are_not_finite_spoil_only_their_row) {

@@ -1,5 +1,5 @@
 // A team of blocks holds a row of logits in registers, so that it is read once whatever is asked
-// of it. Greedy and sampled rows share one launch, because a graph replays it for both.
+// of it. Greedy and sampled rows share one launch.
 #include <algorithm>
 
 #include "troupe/kernels/cuda/cuda_backend.hpp"
@@ -85,6 +85,13 @@ struct held_logits {
     }
   }
 
+  __device__ void apply_mask(const std::uint32_t* mask) {
+#pragma unroll
+    for (int at = 0; at < tokens_per_thread; ++at) {
+      values[at] = isfinite(values[at]) && !allows(mask, token(at)) ? -INFINITY : values[at];
+    }
+  }
+
   /// The likeliest token of those that `bound` beats; by default, of all.
   __device__ contender best(row_team& team, const contender& bound = {INFINITY, -1}) const {
     contender found;
@@ -114,7 +121,8 @@ public:
     }
   }
 
-  /// Settles three bits of the answer's key in a round, until exactly k tokens reach it.
+  /// Searches for the threshold's key from its top bits down, three in each reduction. It stops
+  /// early at a key that exactly k tokens reach.
   __device__ float kth_largest(std::int32_t k) {
     std::uint32_t key = 0;
     bool is_exact = false;
@@ -196,6 +204,9 @@ __global__ void __launch_bounds__(team_block_threads, blocks_per_multiprocessor)
   }
   if (row.biases > 0) {
     logits.apply_biases(op.biases + row.first_bias, row.biases, biases_then_scores);
+  }
+  if (row.mask != no_mask) {
+    logits.apply_mask(op.masks.row(row.mask));
   }
   row_team team(messages, counters);
   const contender peak = logits.best(team);

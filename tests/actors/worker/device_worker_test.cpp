@@ -1,5 +1,7 @@
 #include "troupe/actors/worker/device_worker.hpp"
 
+#include <barrier>
+
 #include "troupe/tests/support/expect_failure.hpp"
 #include "troupe/tests/support/model_copy.hpp"
 #include "troupe/tests/support/physical_ids.hpp"
@@ -12,14 +14,17 @@ using testing::page_at;
 using testing::state_at;
 
 struct demo_worker {
+  model_shard shard;
+  kernels::all_gather exchange;
   device_worker worker{{.model_path = testing::demo_model, .cpu_threads = 1},
-                       {.device = device_kind::cpu,
+                       {.shard = shard,
+                        .device = device_kind::cpu,
                         .mla_prefix_chunk_size = 64,
                         .max_context = 128,
                         .chunked_prefill_size = 64,
                         .max_running_requests = 2},
                        read_model_config(testing::demo_model),
-                       {},
+                       exchange,
                        [] {}};
   bind_worker binding{{translator_id{1}, 0}, worker.report().geometry, 4 << 20};
 
@@ -34,12 +39,35 @@ struct demo_worker {
                            .sample = true}}};
   }
 
+  /// The same, as step 7, with a draw that waits for its mask.
+  batch masked_batch() const {
+    auto work = first_batch();
+    work.step = 7;
+    work.sequences[0].masked = true;
+    return work;
+  }
+
+  /// Decodes the token that the first batch drew.
+  batch second_batch() const {
+    return {.identity = binding.identity,
+            .serial = 1,
+            .step = 8,
+            .sequences = {
+                {.position = 4, .pages = {page_at(20)}, .state = state_at(0), .sample = true}}};
+  }
+
+  static step_masks allowing_only(token_id token, std::uint32_t epoch = 0, std::uint64_t step = 7) {
+    std::vector<std::uint32_t> words((read_model_config(testing::demo_model).vocab_size + 31) / 32);
+    words.at(token / 32) = 1U << (token % 32);
+    return {epoch, step, {{.allowed = words}}};
+  }
+
   auto refuses(const batch& work, const char* why) {
-    return fails_with(why, [&] { worker.launch(work); });
+    return fails_with(why, [&] { worker.forward(work); });
   }
 
   sequence_result run(const batch& work) {
-    worker.launch(work);
+    worker.forward(work);
     return worker.take_results().at(0).sequences.at(0);
   }
 };
@@ -114,6 +142,98 @@ BOOST_AUTO_TEST_CASE(a_token_fed_on_the_device_equals_one_that_is_given) {
                          .actual;
   BOOST_TEST(fed.token == given.token);
   BOOST_TEST(fed.logprob == given.logprob);
+}
+
+BOOST_AUTO_TEST_CASE(draws_and_later_batches_wait_for_the_masks_of_their_step) {
+  worker.bind(binding);
+  worker.forward(masked_batch());
+  worker.forward(second_batch());
+  worker.sample(allowing_only(99, 0, 6));
+  BOOST_TEST(worker.take_results().empty());
+  worker.sample(allowing_only(77));
+  const auto results = worker.take_results();
+  BOOST_TEST_REQUIRE(results.size() == 2U);
+  BOOST_TEST(results[0].sequences.at(0).tokens == std::vector{77});
+
+  // The second batch was fed that token.
+  ++binding.identity.epoch;
+  worker.bind(binding);
+  run(first_batch());
+  auto given = second_batch();
+  given.sequences[0].tokens = {77};
+  BOOST_TEST(run(given).scores.at(0).actual.logprob ==
+             results[1].sequences.at(0).scores.at(0).actual.logprob);
+}
+
+BOOST_AUTO_TEST_CASE(masks_may_come_first_but_serve_only_their_epoch) {
+  worker.bind(binding);
+  worker.forward(masked_batch());
+  worker.forward(second_batch());
+  worker.sample(allowing_only(55, 1));
+  ++binding.identity.epoch;
+  worker.bind(binding);
+  BOOST_TEST(worker.take_results().empty());
+  worker.sample(allowing_only(77, 0));
+  BOOST_TEST(run(masked_batch()).tokens == std::vector{55});
+}
+
+BOOST_AUTO_TEST_CASE(two_ranks_agree_with_one_and_stay_in_step_when_masks_never_come) {
+  const auto run_steps = [](demo_worker& self) {
+    self.worker.bind(self.binding);
+    self.worker.forward(self.masked_batch());
+    self.worker.forward(self.second_batch());
+    ++self.binding.identity.epoch;
+    self.worker.bind(self.binding);
+    if (self.shard.rank == 0) {
+      self.worker.sample(allowing_only(700, 1));
+    }
+    self.worker.forward(self.masked_batch());
+    self.worker.forward(self.second_batch());
+    return self.worker.take_results();
+  };
+  std::vector<std::string> posted(2);
+  std::barrier meeting(2);
+  const auto run_rank = [&](std::int32_t rank) {
+    demo_worker self{{rank, 2}, [&, rank](std::string own) {
+                       posted[rank] = std::move(own);
+                       meeting.arrive_and_wait();
+                       auto all = posted;
+                       meeting.arrive_and_wait();
+                       return all;
+                     }};
+    return run_steps(self);
+  };
+  auto second = std::async(std::launch::async, run_rank, 1);
+  const auto actual = run_rank(0);
+  second.get();
+  const auto expected = run_steps(*this);
+  for (const std::size_t step : {0, 1}) {
+    const auto& score = actual.at(step).sequences.at(0).scores.at(0).actual;
+    const auto& alone = expected.at(step).sequences.at(0).scores.at(0).actual;
+    BOOST_TEST(score.token == alone.token);
+    BOOST_TEST(std::abs(score.logprob - alone.logprob) < 0.05F);  // Partial sums are bf16.
+  }
+}
+
+BOOST_AUTO_TEST_CASE(drafts_and_masks_that_do_not_fit_are_refused) {
+  worker.bind(binding);
+  auto drafted = first_batch();
+  drafted.sequences[0].drafts = {5};
+  BOOST_TEST(refuses(drafted, "drafts"));
+  auto masks = allowing_only(77);
+  masks.masks[0].allowed.pop_back();
+  worker.sample(masks);
+  BOOST_TEST(refuses(masked_batch(), "masks that do not fit"));
+}
+
+BOOST_AUTO_TEST_CASE(a_ban_outweighs_a_bias) {
+  worker.bind(binding);
+  auto work = first_batch();
+  work.seats[0].sampling.logit_biases = {{9, 100}, {5, 90}, {3, 80}};
+  work.seats[0].banned_tokens = {9, 200, 5};
+  work.seats[0].banned_until = 5;
+  BOOST_TEST(run(work).tokens == std::vector{3});
+  BOOST_TEST(run(second_batch()).tokens == std::vector{9});
 }
 
 BOOST_AUTO_TEST_SUITE_END()
