@@ -53,8 +53,8 @@ struct contender {
   }
 };
 
-/// Of the tokens with at least some logit: their weight, where the likeliest has 1, and the winner
-/// among those that min-p keeps.
+/// A contest among the tokens whose logits reach some bound. `mass` is the sum of their weights,
+/// scaled so that the row's likeliest token weighs 1. Only a token that min-p keeps can win.
 struct contest {
   float mass = 0;
   contender winner;

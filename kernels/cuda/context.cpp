@@ -20,13 +20,6 @@ memory allocate_on_device(std::int64_t bytes) {
 }
 
 context::context(const step_limits& limits, const cuda_options& options) : limits_(limits) {
-  int count = 0;
-  check(cudaGetDeviceCount(&count), "count the GPUs");
-  if (options.device >= count) {
-    throw failure(errc::invalid_options, "there is no GPU " + std::to_string(options.device) +
-                                             ": this host has " + std::to_string(count) +
-                                             "; see tp-size and gpu-ids");
-  }
   check(cudaSetDevice(options.device), "select the GPU");
   check(cudaGetDeviceProperties(&properties_, options.device), "describe the GPU");
   if (properties_.major < 8) {

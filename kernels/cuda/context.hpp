@@ -62,7 +62,8 @@ public:
   /// All operations share it, so it holds garbage at the start of each.
   scratch_layout scratch() const;
 
-  /// For arrival counts and tickets. All are zero between operations: who raises one resets it.
+  /// For arrival counts and tickets. All are zero between operations, so a kernel that raises one
+  /// must reset it.
   std::int32_t* counters() const { return reinterpret_cast<std::int32_t*>(counters_.get()); }
   static constexpr std::int32_t counter_count = 1 << 16;
 

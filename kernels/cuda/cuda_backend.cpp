@@ -133,7 +133,8 @@ std::unique_ptr<backend> make_cuda_backend(const step_limits& limits, const cuda
   cuda::check(cudaGetDeviceCount(&devices), "count the GPUs");
   if (options.device < 0 || options.device >= devices) {
     throw failure(errc::invalid_options, "there is no GPU " + std::to_string(options.device) +
-                                             ": CUDA finds " + std::to_string(devices));
+                                             ": this host has " + std::to_string(devices) +
+                                             "; see tp-size and gpu-ids");
   }
   return std::make_unique<cuda::cuda_backend>(limits, options);
 }

@@ -1,5 +1,4 @@
 // Times the dense and sampling operations at Kimi-Linear-48B's shapes, and a plain copy.
-#include <cstdio>
 #include <deque>
 
 #include <fmt/format.h>
@@ -148,7 +147,7 @@ private:
   device_array<token_id> seat_tokens_{device_, max_sequences};
 };
 
-void run_all(backend& device) {
+void run_all(backend& device, const benchmark_arguments& /*arguments*/) {
   dense_benchmark benchmark(device);
   benchmark.copy();
   for (const std::int32_t rows : {1, 8, 17, 64, max_sequences, max_rows}) {
@@ -173,16 +172,7 @@ void run_all(backend& device) {
 }  // namespace
 }  // namespace troupe::testing
 
-int main() {
-  using namespace troupe;
-  try {
-    if (const auto reason = kernels::cuda_unavailable_reason()) {
-      fmt::print(stderr, "skipped: {}\n", *reason);
-      return 0;
-    }
-    testing::run_all(*kernels::make_cuda_backend({testing::max_rows, testing::max_sequences}, {}));
-  } catch (const std::exception& thrown) {
-    std::fprintf(stderr, "%s\n", thrown.what());
-    return 1;
-  }
+int main(int argc, char** argv) {
+  using namespace troupe::testing;
+  return run_benchmark(argc, argv, {max_rows, max_sequences}, run_all);
 }

@@ -118,21 +118,15 @@ void run_all(gqa_benchmark benchmark) {
   benchmark.run("63 x 1 of 512 and 1 of 65536", ragged);
 }
 
+void run_models(backend& device, const benchmark_arguments& /*arguments*/) {
+  run_all({device, "Llama-3.1-8B", {32, 8, 128}});
+  run_all({device, "Qwen3.5-9B", {16, 4, 256}});
+}
+
 }  // namespace
 }  // namespace troupe::testing
 
-int main(int argc, char** argv) try {
-  using namespace troupe;
-  if (const auto reason = kernels::cuda_unavailable_reason()) {
-    fmt::print(stderr, "skipped: {}\n", *reason);
-    return 0;
-  }
-  const bool portable = argc > 1 && std::string_view(argv[1]) == "--portable";
-  const auto device = kernels::make_cuda_backend(testing::limits, {.portable_kernels = portable});
-  testing::run_all({*device, "Llama-3.1-8B", {32, 8, 128}});
-  testing::run_all({*device, "Qwen3.5-9B", {16, 4, 256}});
-  return 0;
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
+int main(int argc, char** argv) {
+  using namespace troupe::testing;
+  return run_benchmark(argc, argv, limits, run_models);
 }

@@ -103,18 +103,8 @@ private:
   device_array<bf16> out_;
 };
 
-}  // namespace
-}  // namespace troupe::testing
-
-int main(int argc, char** argv) try {
-  using namespace troupe;
-  if (const auto reason = kernels::cuda_unavailable_reason()) {
-    fmt::print(stderr, "skipped: {}\n", *reason);
-    return 0;
-  }
-  const bool portable = argc > 1 && std::string_view(argv[1]) == "--portable";
-  const auto device = kernels::make_cuda_backend(testing::limits, {.portable_kernels = portable});
-  testing::kda_benchmark benchmark(*device);
+void run_all(kernels::backend& device, const benchmark_arguments& /*arguments*/) {
+  kda_benchmark benchmark(device);
   benchmark.prefill(1, 8192);
   benchmark.prefill(8, 1024);
   benchmark.prefill(32, 17);
@@ -122,8 +112,12 @@ int main(int argc, char** argv) try {
   for (const std::int32_t sequences : {1, 32, 64, 256}) {
     benchmark.decode(sequences);
   }
-  return 0;
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
+}
+
+}  // namespace
+}  // namespace troupe::testing
+
+int main(int argc, char** argv) {
+  using namespace troupe::testing;
+  return run_benchmark(argc, argv, limits, run_all);
 }

@@ -1,8 +1,6 @@
 // Times MLA at the 48B model's shapes. With --break-even, times each path of one prefill instead.
 #include <algorithm>
-#include <cstdio>
 #include <numeric>
-#include <string_view>
 
 #include <fmt/core.h>
 
@@ -164,19 +162,13 @@ void time_paths(workbench& bench) {
   }
 }
 
+void run_all(backend& device, const benchmark_arguments& arguments) {
+  workbench bench(device);
+  (arguments.has("--break-even") ? time_paths : time_kernels)(bench);
+}
+
 }  // namespace
 
-int main(int argc, char** argv) try {
-  if (const auto reason = cuda_unavailable_reason()) {
-    fmt::print(stderr, "skipped: {}\n", *reason);
-    return 0;
-  }
-  const auto given = [&](std::string_view flag) { return std::count(argv, argv + argc, flag) > 0; };
-  const auto device = make_cuda_backend(limits, {.portable_kernels = given("--portable")});
-  workbench bench(*device);
-  (given("--break-even") ? time_paths : time_kernels)(bench);
-  return 0;
-} catch (const std::exception& problem) {
-  std::fprintf(stderr, "%s\n", problem.what());
-  return 1;
+int main(int argc, char** argv) {
+  return run_benchmark(argc, argv, limits, run_all);
 }

@@ -1,8 +1,6 @@
 // The whole mixture of experts at the 48B shapes: routing, both products and the final sum.
 // "moe_routed" leaves out the shared expert, as the library's grouped product does.
 // Usage: moe_benchmark [TOKENS...]
-#include <algorithm>
-#include <cstdio>
 #include <numeric>
 #include <string>
 
@@ -71,36 +69,22 @@ void measure(backend& device, const std::vector<layer>& layers, std::int32_t tok
              shared > 0 ? "moe" : "moe_routed", tokens, us, bytes, flops, experts);
 }
 
-void run(const std::vector<std::int32_t>& batches) {
-  const auto device = make_cuda_backend(
-      {.tokens = *std::max_element(batches.begin(), batches.end()), .sequences = 1}, {});
-  device->reserve_moe(shape);
+void run_all(backend& device, const benchmark_arguments& arguments) {
+  device.reserve_moe(shape);
   const moe_model model(shape);
   std::vector<layer> layers;
   layers.reserve(layer_count);
   for (std::int32_t index = 0; index < layer_count; ++index) {
-    layers.emplace_back(*device, model);
+    layers.emplace_back(device, model);
   }
-  for (const auto tokens : batches) {
-    measure(*device, layers, tokens, 0);
-    measure(*device, layers, tokens, shape.shared);
+  for (const auto tokens : arguments.numbers_or({1, 32, 256, 8192})) {
+    measure(device, layers, tokens, 0);
+    measure(device, layers, tokens, shape.shared);
   }
 }
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  if (const auto reason = cuda_unavailable_reason()) {
-    fmt::print(stderr, "skipped: {}\n", *reason);
-    return 0;
-  }
-  std::vector<std::int32_t> batches;
-  for (int at = 1; at < argc; ++at) {
-    batches.push_back(std::stoi(argv[at]));
-  }
-  run(batches.empty() ? std::vector{1, 32, 256, 8192} : batches);
-  return 0;
-} catch (const std::exception& thrown) {
-  std::fprintf(stderr, "%s\n", thrown.what());
-  return 1;
+int main(int argc, char** argv) {
+  return run_benchmark(argc, argv, {.tokens = 32768, .sequences = 1}, run_all);
 }

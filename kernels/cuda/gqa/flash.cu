@@ -53,7 +53,7 @@ public:
       softmax.decay(sums);
       std::uint32_t weights[StepKeys / 16][4];
       pack_weights(weights, scores);
-      add_values(sums, weights, stages[at].values);
+      add_weighted_rows<0>(sums, weights, stages[at].values);
     }
     finish(plan_, work_, query_, softmax, sums);
   }
@@ -105,22 +105,6 @@ private:
         load_tiles(tiles, &keys[key + lane % 8 + lane / 16 * 8][16 * step + lane / 8 % 2 * 8]);
         mma(fragment(scores, key / 8), queries_[step], tiles[0], tiles[1]);
         mma(fragment(scores, key / 8 + 1), queries_[step], tiles[2], tiles[3]);
-      }
-    }
-  }
-
-  __device__ __forceinline__ static void add_values(
-      float (&sums)[HeadSize / 2], const std::uint32_t (&weights)[StepKeys / 16][4],
-      const tile& values) {
-    const int lane = threadIdx.x % warp_size;
-#pragma unroll
-    for (int step = 0; step < StepKeys / 16; ++step) {
-#pragma unroll
-      for (int column = 0; column < HeadSize; column += 16) {
-        std::uint32_t tiles[4];
-        load_tiles_transposed(tiles, &values[16 * step + lane % 16][column + lane / 16 * 8]);
-        mma(fragment(sums, column / 8), weights[step], tiles[0], tiles[1]);
-        mma(fragment(sums, column / 8 + 1), weights[step], tiles[2], tiles[3]);
       }
     }
   }

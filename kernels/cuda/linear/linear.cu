@@ -1,8 +1,8 @@
 // Matrix products: our own kernel for a few tokens, and cuBLASLt for more.
 //
-// With a few tokens the time is that of reading the weights, plus each moment in which memory is
-// idle. So a block asks for all of its weights at once, before its inputs exist, and takes only a
-// few rows of them: as blocks end, the next ones keep memory busy, also those of later kernels.
+// With a few tokens the time goes into reading the weights, so memory should never be idle. A block
+// takes only a few rows, and requests them all before its inputs exist. As blocks end, new ones
+// (of this kernel or the next) start their own reads.
 #include <algorithm>
 
 #include "troupe/kernels/cuda/cuda_backend.hpp"

@@ -70,23 +70,6 @@ __device__ __forceinline__ void score(float (&scores)[tile_keys / 2],
   }
 }
 
-__device__ __forceinline__ void add_values(float (&sums)[lane_sums],
-                                           const std::uint32_t (&weights)[tile_keys / 16][4],
-                                           const stage& values) {
-  const int lane = threadIdx.x % warp_size;
-#pragma unroll
-  for (int step = 0; step < tile_keys / 16; ++step) {
-#pragma unroll
-    for (int column = 0; column < mla_value_size; column += 16) {
-      std::uint32_t tiles[4];
-      load_tiles_transposed(
-          tiles, &values.rows[16 * step + lane % 16][mla_query_size + column + lane / 16 * 8]);
-      mma(fragment(sums, column / 8), weights[step], tiles[0], tiles[1]);
-      mma(fragment(sums, column / 8 + 1), weights[step], tiles[2], tiles[3]);
-    }
-  }
-}
-
 __global__ void __launch_bounds__(block_threads, 1) attend_expanded(expanded_attention attention) {
   extern __shared__ stage stages[];
   await_inputs();
@@ -111,7 +94,7 @@ __global__ void __launch_bounds__(block_threads, 1) attend_expanded(expanded_att
     softmax.decay(sums);
     std::uint32_t weights[tile_keys / 16][4];
     pack_weights(weights, scores);
-    add_values(sums, weights, stages[at]);
+    add_weighted_rows<mla_query_size>(sums, weights, stages[at].rows);
   }
   finish(attention, tile, query, softmax, sums);
 }

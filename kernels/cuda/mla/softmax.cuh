@@ -32,6 +32,24 @@ __device__ __forceinline__ auto& fragment(float (&fragments)[Size], int index) {
   return reinterpret_cast<float(&)[4]>(fragments[4 * index]);
 }
 
+/// `sums += weights * values`, for the values in shared memory from column `First` of `rows` on.
+template <int First, int Size, int Keys, int Pitch>
+__device__ __forceinline__ void add_weighted_rows(float (&sums)[Size],
+                                                  const std::uint32_t (&weights)[Keys / 16][4],
+                                                  const bf16 (&rows)[Keys][Pitch]) {
+  const int lane = threadIdx.x % warp_size;
+#pragma unroll
+  for (int step = 0; step < Keys / 16; ++step) {
+#pragma unroll
+    for (int column = 0; column < 2 * Size; column += 16) {
+      std::uint32_t tiles[4];
+      load_tiles_transposed(tiles, &rows[16 * step + lane % 16][First + column + lane / 16 * 8]);
+      mma(fragment(sums, column / 8), weights[step], tiles[0], tiles[1]);
+      mma(fragment(sums, column / 8 + 1), weights[step], tiles[2], tiles[3]);
+    }
+  }
+}
+
 /// Leaves each half only its columns from `first` up to `ends[half]`.
 template <int Size>
 __device__ __forceinline__ void hide_outside(float (&scores)[Size], int first,

@@ -266,9 +266,7 @@ __device__ __forceinline__ void store_half(matrix<bf16> out, storage& shared, in
 /// With one special-function instruction instead of two, while the tensor cores wait.
 __device__ float silu_by_tanh(float x) {
   const float half = 0.5F * x;
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
-  return half * tanh + half;
+  return half * fast_tanh(half) + half;
 }
 
 __device__ void multiply_and_store(storage& shared, const parameters& p, int group) {

@@ -1,9 +1,8 @@
 // The whole mixture of experts for a few tokens, in one kernel.
 //
-// The time is that of reading the picked experts, plus each moment in which memory is idle. So the
-// three phases (scores, activations, outputs) meet through counters instead of kernel boundaries.
-// A warp takes one row at a time. Prefetching experts into the L2 cache during the waits does not
-// pay: it delays the short loads for which the blocks are waiting.
+// The time goes into reading the picked experts, so memory should never be idle. The three phases
+// (scores, activations, outputs) therefore synchronise through counters in global memory, which is
+// quicker than ending a kernel. A warp takes one row of weights at a time.
 // Blocks wait for each other, so the launch is cooperative, with one on each multiprocessor.
 #include "troupe/kernels/cuda/global_memory.cuh"
 #include "troupe/kernels/cuda/launch.cuh"

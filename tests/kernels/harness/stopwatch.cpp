@@ -1,8 +1,8 @@
 #include "troupe/tests/kernels/harness/stopwatch.hpp"
 
 #include <algorithm>
+#include <cstdio>
 #include <future>
-#include <vector>
 
 namespace troupe::testing {
 
@@ -35,6 +35,36 @@ double median_us(kernels::backend& device, std::int32_t calls,
   }
   std::sort(times.begin() + warm_ups, times.end());
   return static_cast<double>(times[warm_ups + repeats / 2]) / calls;
+}
+
+bool benchmark_arguments::has(std::string_view flag) const {
+  return std::find(words.begin(), words.end(), flag) != words.end();
+}
+
+std::vector<std::int32_t> benchmark_arguments::numbers_or(
+    const std::vector<std::int32_t>& usual) const {
+  std::vector<std::int32_t> numbers;
+  for (const auto& word : words) {
+    if (!word.starts_with("--")) {
+      numbers.push_back(std::stoi(word));
+    }
+  }
+  return numbers.empty() ? usual : numbers;
+}
+
+int run_benchmark(int argc, char** argv, const kernels::step_limits& limits,
+                  void (*run)(kernels::backend&, const benchmark_arguments&)) try {
+  if (const auto reason = kernels::cuda_unavailable_reason()) {
+    std::fprintf(stderr, "skipped: %s\n", reason->c_str());
+    return 0;
+  }
+  const benchmark_arguments arguments{{argv + 1, argv + argc}};
+  run(*kernels::make_cuda_backend(limits, {.portable_kernels = arguments.has("--portable")}),
+      arguments);
+  return 0;
+} catch (const std::exception& thrown) {
+  std::fprintf(stderr, "%s\n", thrown.what());
+  return 1;
 }
 
 }  // namespace troupe::testing
