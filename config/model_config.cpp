@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
-#include "troupe/config/support/json_file.hpp"
+#include "troupe/config/families/families.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe {
@@ -43,19 +43,16 @@ sampling_params read_default_sampling(const json_file& file) {
           .repetition_penalty = read("repetition_penalty", 1, 2)};
 }
 
-decltype(model_config::family) read_family(std::string_view type, const json_file& file,
-                                           const json_file& text) {
-  if (type == "kimi_linear") {
-    return read_kimi_linear_config(file);
-  }
-  if (type == "llama") {
-    return read_llama_config(file);
-  }
-  if (type == "qwen3_5" || type == "qwen3_5_text") {
-    return read_qwen3_5_config(file, text);
+families::description& family_of(const std::string& type, const json_file& file) {
+  std::vector<std::string_view> known;
+  for (const auto& [name, describe] : families::by_model_type) {
+    if (name == type) {
+      return *describe;
+    }
+    known.push_back(name);
   }
   file.reject("model_type",
-              fmt::format("is {}, but only kimi_linear, llama and qwen3_5 are supported", type));
+              fmt::format("is {}, but only these are supported: {}", type, fmt::join(known, ", ")));
 }
 
 }  // namespace
@@ -75,10 +72,10 @@ model_config read_model_config(const std::filesystem::path& folder) {
       part->reject("quantization_config", "is set, but quantised weights are not supported");
     }
   }
-  config.family = read_family(config.model_type, file, text);
+  config.spec = std::make_shared<model_spec>(family_of(config.model_type, file)(file, text));
   config.architectures =
       file.find<std::vector<std::string>>({"architectures"}).value_or(std::vector<std::string>{});
-  config.vocab_size = text.get_between({"vocab_size"}, 2, 1 << 20);
+  config.vocab_size = config.spec->vocabulary;
   config.max_context =
       text.get_between({"model_max_length", "max_position_embeddings"}, 2, 1 << 24);
   add_stop_tokens(file, config);
@@ -93,8 +90,7 @@ model_config read_model_config(const std::filesystem::path& folder) {
 }
 
 cache_geometry geometry_of(const model_config& config, std::int32_t tp_size) {
-  return std::visit([&](const auto& family) { return geometry_of(family, tp_size); },
-                    config.family);
+  return geometry_of(shard_of(*config.spec, {0, tp_size}));
 }
 
 }  // namespace troupe

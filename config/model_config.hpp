@@ -1,18 +1,18 @@
-// What a checkpoint's config.json and generation_config.json say.
+// What a model's config.json and generation_config.json say.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
-#include <variant>
 #include <vector>
 
-#include "troupe/config/dense_config.hpp"
-#include "troupe/config/kimi_linear_config.hpp"
 #include "troupe/protocol/geometry.hpp"
 #include "troupe/protocol/sampling.hpp"
 
 namespace troupe {
+
+struct model_spec;
 
 struct model_config {
   std::string model_type;
@@ -21,14 +21,15 @@ struct model_config {
   std::int32_t max_context = 0;
   std::vector<token_id> stop_tokens;
   sampling_params default_sampling;
-  std::variant<kimi_linear_config, llama_config, qwen3_5_config> family;
+  std::shared_ptr<const model_spec> spec;  ///< Of the whole model.
 };
 
-/// Reads a checkpoint folder. Throws `failure` naming the file and the field that is missing,
+/// Reads a model's folder. Throws `failure` naming the file and the field that is missing,
 /// malformed or not supported.
 model_config read_model_config(const std::filesystem::path& folder);
 
-/// The cache's sizes on each of `tp_size` devices.
+/// The cache's sizes on each of `tp_size` devices. Throws `failure` if they cannot divide the
+/// model.
 cache_geometry geometry_of(const model_config& config, std::int32_t tp_size);
 
 }  // namespace troupe

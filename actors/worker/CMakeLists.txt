@@ -1,5 +1,5 @@
 troupe_add_module(weights SOURCES weights/*.cpp PUBLIC troupe::config troupe::kernels)
-troupe_add_module(worker SOURCES *.cpp models/*.cpp PUBLIC troupe::protocol troupe::weights)
+troupe_add_module(worker SOURCES *.cpp decoder/*.cpp PUBLIC troupe::protocol troupe::weights)
 target_link_libraries(troupe_worker PRIVATE ${CMAKE_DL_LIBS})
 set_source_files_properties(device_choice.cpp PROPERTIES
   COMPILE_DEFINITIONS TROUPE_HAS_CUDA=$<IF:$<BOOL:${TROUPE_HAS_CUDA}>,true,false>)

@@ -53,7 +53,7 @@ device_worker::device_worker(const worker_site& site, const worker_settings& set
       setup_{*device_,       *ranks_,
              settings.shard, {site.model_path, settings.load_format, settings.show_progress},
              limits_,        policy_},
-      model_(make_model(config, setup_)),
+      model_(std::make_unique<decoder>(config, setup_)),
       sampler_(setup_, config.vocab_size, model_->head()),
       tables_(*device_, step_tables::capacity(limits_, policy_, settings.max_context) +
                             sampler::table_capacity(limits_)),
@@ -79,7 +79,8 @@ worker_report device_worker::report() {
   worker_report report{.geometry = geometry_,
                        .free_bytes = memory.free_bytes,
                        .device = device_->is_gpu() ? "cuda" : "cpu",
-                       .device_name = device_->device_name()};
+                       .device_name = device_->device_name(),
+                       .cost = model_->cost()};
   if (!device_->is_gpu()) {
     report.suggested_bytes = std::min(memory.free_bytes / cpu_pool_divisor, cpu_pool_limit_bytes);
     return report;

@@ -6,7 +6,7 @@
 #include <future>
 #include <map>
 
-#include "troupe/actors/worker/models/model.hpp"
+#include "troupe/actors/worker/decoder/decoder.hpp"
 #include "troupe/actors/worker/pool_binding.hpp"
 #include "troupe/actors/worker/sampler.hpp"
 #include "troupe/config/worker_site.hpp"
@@ -62,7 +62,7 @@ private:
   std::unique_ptr<kernels::backend> device_;  // Outlives the memory below.
   std::unique_ptr<kernels::collective> ranks_;
   model_setup setup_;
-  std::unique_ptr<model> model_;
+  std::unique_ptr<decoder> model_;
   sampler sampler_;
   transfer_arena tables_;
   transfer_arena results_;

@@ -18,24 +18,18 @@ void pool_memory::apply(const pool_transfer& transfer) {
   }
 }
 
-kernels::paged_rows pool_memory::rows(std::int32_t layer, std::int32_t columns) const {
-  const std::int64_t layer_bytes =
-      std::int64_t{page_tokens} * columns * std::int64_t{sizeof(kernels::bf16)};
-  TROUPE_ENSURE((layer + 1) * layer_bytes <= geometry_.page_bytes());
-  return {.base = memory_.get() + layer * layer_bytes,
+kernels::paged_rows pool_memory::rows(const cache_geometry& before, std::int32_t columns) const {
+  return {.base = memory_.get() + before.page_bytes(),
           .page_bytes = geometry_.page_bytes(),
           .columns = columns,
           .page_count = static_cast<std::int32_t>(bytes_ / geometry_.page_bytes())};
 }
 
-kernels::state_slots pool_memory::states(std::int32_t layer, std::int32_t matrix_size,
-                                         std::int32_t history_size) const {
-  const auto matrix_bytes = matrix_size * std::int64_t{sizeof(float)};
-  const auto layer_bytes = matrix_bytes + history_size * std::int64_t{sizeof(kernels::bf16)};
-  TROUPE_ENSURE((layer + 1) * layer_bytes <= geometry_.state_bytes);
-  return {.base = memory_.get() + layer * layer_bytes,
+kernels::state_slots pool_memory::states(const cache_geometry& before,
+                                         std::int64_t matrix_floats) const {
+  return {.base = memory_.get() + before.state_bytes,
           .state_bytes = geometry_.state_bytes,
-          .history_offset = matrix_bytes};
+          .history_offset = matrix_floats * std::int64_t{sizeof(float)}};
 }
 
 std::byte* pool_memory::address(physical_page page) const {

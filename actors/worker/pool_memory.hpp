@@ -16,13 +16,9 @@ public:
 
   void apply(const pool_transfer& transfer);
 
-  /// The rows of the `layer`-th of the layers that keep rows, each `columns` wide.
-  kernels::paged_rows rows(std::int32_t layer, std::int32_t columns) const;
-
-  /// The states of the `layer`-th of the layers that keep one, each with that many floats
-  /// in its matrices and bf16 values in its history.
-  kernels::state_slots states(std::int32_t layer, std::int32_t matrix_size,
-                              std::int32_t history_size) const;
+  // A block's part of every page and state follows what the blocks `before` it keep there.
+  kernels::paged_rows rows(const cache_geometry& before, std::int32_t columns) const;
+  kernels::state_slots states(const cache_geometry& before, std::int64_t matrix_floats) const;
 
 private:
   std::byte* address(physical_page page) const;

@@ -279,7 +279,7 @@ matrix<float> sampler::compute_logits(matrix<const bf16> hidden,
 }
 
 std::int32_t sampler::run_width() const {
-  return vocabulary_share(vocabulary_, {.rank = 0, .ranks = shard_.ranks}).count;
+  return vocabulary_share(vocabulary_, {.rank = 0, .ranks = shard_.ranks}).count();
 }
 
 }  // namespace troupe::worker

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "troupe/actors/worker/device_buffer.hpp"
-#include "troupe/actors/worker/models/model.hpp"
+#include "troupe/actors/worker/decoder/block.hpp"
 
 namespace troupe::worker {
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from troupe_tools.client import Client
 from troupe_tools.models import harsh
-from troupe_tools.models.checkpoint import RANKS
+from troupe_tools.models.model_files import RANKS
 
 CHECKS = ("cold", "shared_prefix", "resume", "long_prefix", "churn", "decode")
 PAGE = 64

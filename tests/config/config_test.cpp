@@ -1,4 +1,5 @@
 #include "troupe/config/engine_options.hpp"
+#include "troupe/config/families/model_spec.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/config/support/byte_size.hpp"
 #include "troupe/config/support/python_json.hpp"
@@ -13,8 +14,9 @@ using testing::model_copy;
 
 std::string mixers_of(const model_config& config) {
   std::string letters;
-  for (const auto& layer : std::get<kimi_linear_config>(config.family).layers) {
-    letters += layer.mixer == mixer_kind::attention ? 'M' : 'K';
+  for (const auto& layer : config.spec->body) {
+    letters += std::holds_alternative<mla_block>(layer.block) ? "M" : "";
+    letters += std::holds_alternative<delta_block>(layer.block) ? "K" : "";
   }
   return letters;
 }

@@ -14,6 +14,13 @@ namespace {
 /// The format's own limit.
 constexpr std::uint64_t max_header_bytes = 100'000'000;
 
+const std::map<std::string_view, std::int64_t> element_bits{
+    {"F4", 4},          {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},    {"U8", 8},
+    {"I8", 8},          {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8},
+    {"F8_E5M2FNUZ", 8}, {"U16", 16},    {"I16", 16},    {"F16", 16},    {"BF16", 16},
+    {"U32", 32},        {"I32", 32},    {"F32", 32},    {"U64", 64},    {"I64", 64},
+    {"F64", 64},        {"C64", 64}};
+
 class header_reader {
 public:
   header_reader(std::string_view contents, std::string_view file_name) : file_name_(file_name) {
@@ -75,15 +82,17 @@ private:
     }
     stored_tensor tensor{std::string(dtype), read_sizes(name, entry, "shape"),
                          data_.substr(offsets[0], offsets[1] - offsets[0])};
-    if (dtype == "BF16" || dtype == "F32") {
-      std::int64_t bytes = dtype == "F32" ? 4 : 2;
-      bool overflows = false;
-      for (const auto extent : tensor.shape) {
-        overflows = __builtin_mul_overflow(bytes, extent, &bytes) || overflows;
-      }
-      if (overflows || bytes != std::ssize(tensor.bytes)) {
-        reject(fmt::format("gives {} a shape that does not fit its bytes", name));
-      }
+    const auto type = element_bits.find(dtype);
+    if (type == element_bits.end()) {
+      reject(fmt::format("gives {} the unknown dtype {}", name, dtype));
+    }
+    auto bits = type->second;
+    bool overflows = false;
+    for (const auto extent : tensor.shape) {
+      overflows = __builtin_mul_overflow(bits, extent, &bits) || overflows;
+    }
+    if (overflows || bits != 8 * std::ssize(tensor.bytes)) {
+      reject(fmt::format("gives {} a shape that does not fit its bytes", name));
     }
     return tensor;
   }

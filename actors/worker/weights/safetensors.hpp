@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <string>
 #include <string_view>
@@ -12,7 +13,15 @@ namespace troupe::worker {
 struct stored_tensor {
   std::string dtype;  ///< Such as "BF16".
   std::vector<std::int64_t> shape;
-  std::string_view bytes;  ///< Within the file. For BF16 and F32, as many as the shape says.
+  std::string_view bytes;  ///< Within the file. As many as the type and the shape say.
+
+  /// A file promises no alignment, so the element is copied.
+  template <class T>
+  T at(std::int64_t index) const {
+    T element;
+    std::memcpy(&element, bytes.data() + index * sizeof(T), sizeof(T));
+    return element;
+  }
 };
 
 using tensor_index = std::map<std::string, stored_tensor, std::less<>>;

@@ -1,69 +1,70 @@
 #include "troupe/actors/worker/weights/weight_loader.hpp"
 
-#include <cstring>
-#include <unordered_set>
+#include <fmt/core.h>
 
-#include <fmt/format.h>
-
-#include "troupe/actors/worker/weights/model_files.hpp"
+#include "troupe/actors/worker/weights/tensor_source.hpp"
 #include "troupe/config/support/byte_size.hpp"
 #include "troupe/config/support/progress_bar.hpp"
-#include "troupe/kernels/random.hpp"
 
 namespace troupe::worker {
 namespace {
 
-using kernels::bf16;
+using kernels::weight_format;
 
-std::vector<std::int64_t> without_ones(std::vector<std::int64_t> shape) {
-  std::erase(shape, 1);
-  return shape;
-}
+/// Some consecutive rows of a piece, and where they come from.
+struct row_copy {
+  std::shared_ptr<const tensor_source> source;
+  tensor_window window;
+};
 
-tensor_index::const_iterator find_tensor(const tensor_index& stored, const weight_table& table,
-                                         const std::string& name) {
-  const auto found = stored.find(name);
-  return found != stored.end() ? found : stored.find(table.other_spelling(name));
-}
+/// Neighbouring parts of one stack that have one format, and so lie together on the device.
+struct piece {
+  std::size_t stack;
+  std::optional<weight_format> format;  ///< None for floats.
+  std::int32_t columns;
+  std::int32_t rows = 0;
+  std::vector<row_copy> copies;
 
-void check_checkpoint(const weight_table& table, const tensor_index& stored,
-                      const std::string& folder) {
-  const auto reject = [&](std::string_view name, std::string_view problem) {
-    throw failure(errc::invalid_model, fmt::format("{}: the tensor {} {}", folder, name, problem));
-  };
-  std::unordered_set<std::string_view> used;
-  for (const auto& stack : table.entries()) {
+  std::int64_t row_bytes() const { return std::int64_t{columns} * (format ? 2 : 4); }
+  std::int64_t bytes() const { return kernels::round_up(rows * row_bytes(), 256); }
+
+  kernels::weight_matrix placed_at(const std::byte* address) const {
+    return kernels::matrix<const kernels::bf16>{reinterpret_cast<const kernels::bf16*>(address),
+                                                rows, columns, columns};
+  }
+
+  void append(const tensor_part& part, const std::shared_ptr<const tensor_source>& source) {
+    TROUPE_ENSURE(part.columns.count() == columns);
+    const auto& axis = part.rows;
+    const auto run = axis.stride == axis.run ? axis.count() : axis.run;
+    for (std::int32_t index = 0; index < axis.count() / run; ++index) {
+      copies.push_back(
+          {source, {axis.first + index * axis.stride, run, part.columns.first, columns}});
+    }
+    rows += axis.count();
+  }
+};
+
+std::vector<piece> plan_pieces(const tensor_table& table, std::optional<stored_tensors>& stored) {
+  std::vector<piece> pieces;
+  for (std::size_t index = 0; index < table.stacks.size(); ++index) {
+    const auto& stack = table.stacks[index];
     for (const auto& part : stack.parts) {
-      const auto found = find_tensor(stored, table, part.name);
-      if (found == stored.end()) {
-        reject(part.name, "is missing");
+      const std::shared_ptr source = stored ? open_plain(part, *stored) : open_dummy(part);
+      std::optional<weight_format> format;
+      if (stack.kind != stack_kind::floats) {
+        format = stack.kind == stack_kind::bf16 ? weight_format::bf16 : source->format();
       }
-      const auto& tensor = found->second;
-      if (tensor.dtype != "BF16" && tensor.dtype != "F32") {
-        reject(part.name, fmt::format("is {}, but only BF16 and F32 are supported", tensor.dtype));
+      if (pieces.empty() || pieces.back().stack != index || pieces.back().format != format) {
+        pieces.push_back({index, format, stack.columns()});
       }
-      const auto wanted = without_ones({part.rows.whole, part.columns.whole});
-      if (without_ones(tensor.shape) != wanted) {
-        reject(part.name, fmt::format("has the shape [{}], but config.json implies [{}]",
-                                      fmt::join(tensor.shape, ", "), fmt::join(wanted, ", ")));
-      }
-      used.insert(found->first);
+      pieces.back().append(part, source);
     }
   }
-  for (const auto& [name, original] : table.copies()) {
-    if (const auto copy = stored.find(name); copy != stored.end()) {
-      if (copy->second.bytes != find_tensor(stored, table, original)->second.bytes) {
-        reject(name, fmt::format("differs from {}, but tie_word_embeddings is true", original));
-      }
-      model_files::release(copy->second.bytes);
-      used.insert(copy->first);
-    }
+  if (stored) {
+    stored->check_rest();
   }
-  for (const auto& [name, tensor] : stored) {
-    if (!used.contains(name) && !table.allows_unused(name)) {
-      reject(name, "has no place in the model that config.json describes");
-    }
-  }
+  return pieces;
 }
 
 void check_room(std::int64_t bytes, kernels::backend& device) {
@@ -75,116 +76,44 @@ void check_room(std::int64_t bytes, kernels::backend& device) {
   }
 }
 
-/// Uploads `value(index)` for each element of the window, by its index in the whole tensor.
-template <class T, class Value>
-void upload_window(kernels::backend& device, T* to, const tensor_part& part, const Value& value) {
-  std::vector<T> window;
-  window.reserve(part.elements());
-  for (std::int64_t row = part.rows.first; row < part.rows.first + part.rows.count; ++row) {
-    const auto first = row * part.columns.whole + part.columns.first;
-    for (auto index = first; index < first + part.columns.count; ++index) {
-      if constexpr (std::is_same_v<T, float>) {
-        window.push_back(value(index));
-      } else {
-        window.push_back(kernels::to_bf16(value(index)));
-      }
-    }
-  }
-  device.upload(to, window.data(), part.elements() * std::int64_t{sizeof(T)});
-}
-
-/// A file promises no alignment.
-template <class T>
-T element_at(std::string_view bytes, std::int64_t index) {
-  T element;
-  std::memcpy(&element, bytes.data() + index * sizeof(T), sizeof(T));
-  return element;
-}
-
-template <class T>
-void copy_part(kernels::backend& device, T* to, const tensor_part& part,
-               const stored_tensor& stored) {
-  if (stored.dtype == "F32") {
-    upload_window(device, to, part, [&](std::int64_t index) {
-      return element_at<float>(stored.bytes, index) + part.offset;
-    });
-  } else if (std::is_same_v<T, float> || part.columns.count != part.columns.whole) {
-    upload_window(device, to, part, [&](std::int64_t index) {
-      return kernels::to_float(element_at<bf16>(stored.bytes, index)) + part.offset;
-    });
-  } else {
-    const auto row_bytes = part.columns.whole * std::int64_t{sizeof(bf16)};
-    device.upload(to, stored.bytes.data() + part.rows.first * row_bytes,
-                  part.rows.count * row_bytes);
-  }
-  model_files::release(stored.bytes);
-}
-
-/// Depends on the name alone, so every device and every rank agrees on it.
-std::uint64_t seed_of(const tensor_part& part) {
-  return kernels::hash_bytes(0, part.name);
-}
-
-void invent_part(kernels::backend& device, float* to, const tensor_part& part) {
-  upload_window(device, to, part, [&, seed = seed_of(part)](std::int64_t index) {
-    return part.mean + part.deviation * kernels::random_weight(seed, index);
-  });
-}
-
-void invent_part(kernels::backend& device, bf16* to, const tensor_part& part) {
-  device.fill_random(
-      {.out = {to, part.rows.count, part.columns.count, part.columns.count},
-       .seed = seed_of(part),
-       .first_index = std::int64_t{part.rows.first} * part.columns.whole + part.columns.first,
-       .index_stride = part.columns.whole,
-       .deviation = part.deviation});
-}
-
 }  // namespace
 
-kernels::memory load_weights(const weight_table& table, kernels::backend& device,
-                             const weight_source& source) {
-  std::optional<model_files> files;
+loaded_weights::loaded_weights(const tensor_table& table, kernels::backend& device,
+                               const weight_source& source)
+    : stacks_(table.stacks.size()) {
+  std::optional<stored_tensors> stored;
   if (source.format == load_format::safetensors) {
-    check_checkpoint(table, files.emplace(source.folder).tensors(), source.folder);
+    stored.emplace(source.folder, table);
   }
-  check_room(table.device_bytes(), device);
-  auto memory = device.allocate(table.device_bytes());
-  progress_bar progress("loading weights", table.device_bytes(), source.show_progress);
+  const auto pieces = plan_pieces(table, stored);
+  for (const auto& each : pieces) {
+    bytes_ += each.bytes();
+  }
+  check_room(bytes_, device);
+  memory_ = device.allocate(bytes_);
 
-  // Returns the stack's rows.
-  const auto fill = [&](auto* to, const std::vector<tensor_part>& parts) {
-    std::int32_t rows = 0;
-    for (const auto& part : parts) {
-      TROUPE_ENSURE(part.columns.count == parts.front().columns.count);
-      if (files) {
-        copy_part(device, to, part, find_tensor(files->tensors(), table, part.name)->second);
-      } else {
-        invent_part(device, to, part);
-      }
-      to += part.elements();
-      rows += part.rows.count;
-      progress.advance(part.elements() * std::int64_t{sizeof *to});
-    }
-    return rows;
-  };
-
-  auto* next = memory.get();
-  for (const auto& stack : table.entries()) {
-    if (stack.is_float()) {
-      auto* data = reinterpret_cast<float*>(next);
-      fill(data, stack.parts);
-      *std::get<const float**>(stack.view) = data;
+  progress_bar progress("loading weights", bytes_, source.show_progress);
+  auto* address = memory_.get();
+  for (const auto& each : pieces) {
+    auto& loaded = stacks_[each.stack];
+    if (each.format) {
+      loaded.pieces.push_back(each.placed_at(address));
     } else {
-      auto* data = reinterpret_cast<bf16*>(next);
-      const auto columns = stack.parts.front().columns.count;
-      *std::get<kernels::matrix<const bf16>*>(stack.view) = {data, fill(data, stack.parts), columns,
-                                                             columns};
+      loaded.floats = reinterpret_cast<const float*>(address);
     }
-    next += stack.device_bytes();
+    std::int32_t row = 0;
+    for (const auto& [from, window] : each.copies) {
+      if (each.format) {
+        from->write(device, window, loaded.pieces.back().row_range(row, window.rows));
+      } else {
+        upload(device, address + row * each.row_bytes(), from->values(window));
+      }
+      row += window.rows;
+      progress.advance(window.rows * each.row_bytes());
+    }
+    address += each.bytes();
   }
   device.synchronize();
-  return memory;
 }
 
 }  // namespace troupe::worker

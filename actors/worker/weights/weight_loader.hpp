@@ -1,8 +1,7 @@
 #pragma once
 
-#include "troupe/actors/worker/weights/weight_table.hpp"
+#include "troupe/config/families/tensor_table.hpp"
 #include "troupe/kernels/backend.hpp"
-#include "troupe/protocol/inner/worker_settings.hpp"
 
 namespace troupe::worker {
 
@@ -12,10 +11,34 @@ struct weight_source {
   bool show_progress = false;
 };
 
-/// Fills one allocation with the table's tensors, from a checkpoint or with dummy values,
-/// and points the table's views into it. Names, shapes, types and the room on the device are all
-/// checked before the first byte is copied.
-kernels::memory load_weights(const weight_table& table, kernels::backend& device,
-                             const weight_source& source);
+/// The stacks of a table, in one allocation on a device.
+class loaded_weights {
+public:
+  /// Names, shapes, types and the room on the device are all checked before a byte is copied.
+  loaded_weights(const tensor_table& table, kernels::backend& device, const weight_source& source);
+
+  std::int64_t bytes() const { return bytes_; }
+
+  /// The rows of a matrix: one piece for each run of parts that have the same format.
+  const std::vector<kernels::weight_matrix>& pieces(stack_id id) const { return at(id).pieces; }
+
+  // Without a stack, these give an empty view.
+  kernels::matrix<const kernels::bf16> bf16(std::optional<stack_id> id) const {
+    return id ? pieces(*id).front().as_bf16() : kernels::matrix<const kernels::bf16>{};
+  }
+  const float* floats(std::optional<stack_id> id) const { return id ? at(*id).floats : nullptr; }
+
+private:
+  struct stack {
+    const float* floats = nullptr;
+    std::vector<kernels::weight_matrix> pieces;
+  };
+
+  const stack& at(stack_id id) const { return stacks_[static_cast<std::size_t>(id)]; }
+
+  std::int64_t bytes_ = 0;
+  kernels::memory memory_{nullptr, nullptr};
+  std::vector<stack> stacks_;
+};
 
 }  // namespace troupe::worker

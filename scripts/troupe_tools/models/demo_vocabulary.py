@@ -13,8 +13,8 @@ from pathlib import Path
 import regex
 import tiktoken
 
-from troupe_tools.models.checkpoint import RANKS, SPECIAL_TOKENS
 from troupe_tools.models.demo_tasks import conversation
+from troupe_tools.models.model_files import RANKS, SPECIAL_TOKENS
 
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

@@ -1,4 +1,4 @@
-"""Writes a random checkpoint on which mistakes show. Standard library only.
+"""Writes a random model on which mistakes show. Standard library only.
 
 In Kimi-Linear's, each KDA head mixes channels that remember thousands of tokens with channels whose
 log-decay reaches the thousands in one token, as in the released weights. A wrong state lingers, and
@@ -11,8 +11,8 @@ import shutil
 from pathlib import Path
 
 from troupe_tools import DEMO_MODEL, ROOT
-from troupe_tools.models.checkpoint import Shape, make_config, write_checkpoint
 from troupe_tools.models.harsh_dense import DENSE_SHAPES, DenseShape, DenseWeights
+from troupe_tools.models.model_files import Shape, make_config, write_files
 from troupe_tools.models.random_tensors import RandomTensors
 
 SHAPES: dict[str, Shape | DenseShape] = {
@@ -91,7 +91,7 @@ class KimiWeights(RandomTensors):
 
 def write_model(folder: Path, shape: Shape | DenseShape) -> None:
     weights = KimiWeights(shape) if isinstance(shape, Shape) else DenseWeights(shape)
-    write_checkpoint(folder, weights.config, weights.tensors)
+    write_files(folder, weights.config, weights.tensors)
     for name in ("tiktoken.model", "chat_template.jinja"):
         shutil.copyfile(DEMO_MODEL / name, folder / name)
 

@@ -1,4 +1,4 @@
-"""The harsh checkpoints of Llama and of Qwen3.5, in their released layouts. Standard library only.
+"""The harsh models of Llama and of Qwen3.5, in their released layouts. Standard library only.
 
 Attention is peaked, so that single rows and their positions matter. DeltaNet's heads range from
 memories of thousands of tokens to log-decays of thousands in one token.
@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from troupe_tools.models.checkpoint import RANKS, SPECIAL_TOKENS
+from troupe_tools.models.model_files import RANKS, SPECIAL_TOKENS
 from troupe_tools.models.random_tensors import RandomTensors
 
 VOCABULARY = RANKS + 256

@@ -5,7 +5,7 @@ import random
 import struct
 from statistics import NormalDist
 
-from troupe_tools.models.checkpoint import Tensor
+from troupe_tools.models.model_files import Tensor
 
 QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)]
 

@@ -19,7 +19,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from troupe_tools import ROOT
 from troupe_tools.models import harsh
-from troupe_tools.models.checkpoint import RANKS
+from troupe_tools.models.model_files import RANKS
 
 
 def random_tokens() -> Iterator[int]:
@@ -57,7 +57,7 @@ def load(folder: str, dtype: torch.dtype) -> torch.nn.Module:
         output_loading_info=True,
     )
     if any(report.values()):
-        raise SystemExit(f"transformers did not load the checkpoint cleanly: {report}")
+        raise SystemExit(f"transformers did not load the model cleanly: {report}")
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 

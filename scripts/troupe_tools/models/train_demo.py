@@ -17,8 +17,8 @@ from transformers import KimiLinearConfig, KimiLinearForCausalLM
 from transformers.models.kimi_linear import modeling_kimi_linear as modeling
 
 from troupe_tools.models import demo_vocabulary
-from troupe_tools.models.checkpoint import Shape, Tensor, make_config, write_checkpoint
 from troupe_tools.models.demo_tasks import conversation
+from troupe_tools.models.model_files import Shape, Tensor, make_config, write_files
 
 SHAPE = Shape("KKMKM", hidden=128, kda_heads=2, mla_heads=4, experts=8, top_k=2)
 BATCH_TOKENS = 32768
@@ -171,7 +171,7 @@ def main(folder: Path, seconds: float) -> None:
         balance_experts(model, 1e-3 * (1 - progress))
         if step % 300 == 0:
             print(f"step {step} at {progress:.0%}: loss {losses.mean():.4f}", flush=True)
-    write_checkpoint(folder, config, released_tensors(model))
+    write_files(folder, config, released_tensors(model))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-#include "troupe/actors/worker/models/dense_families.hpp"
-#include "troupe/actors/worker/models/kimi_linear_weights.hpp"
 #include "troupe/actors/worker/weights/model_files.hpp"
 #include "troupe/actors/worker/weights/weight_loader.hpp"
+#include "troupe/config/families/model_builder.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 #include "troupe/tests/support/model_copy.hpp"
@@ -9,80 +8,29 @@
 namespace troupe::worker {
 namespace {
 
+using families::linear_tensor;
+using families::norm_tensor;
 using testing::fails_with;
 using testing::model_copy;
 
-constexpr const char* released_config = "../shared/data/kimi-linear-48b";
 constexpr const char* first_shard = "model-00001-of-00002.safetensors";
-
-weight_table table_of(const std::filesystem::path& folder, kimi::weights& weights) {
-  const auto config = read_model_config(folder);
-  return kimi::declare_weights(std::get<kimi_linear_config>(config.family), config.vocab_size, {},
-                               weights);
-}
-
-void check_released_totals(const char* folder) {
-  kimi::weights weights;
-  const auto totals = table_of(folder, weights).released_totals();
-  BOOST_TEST(totals.tensors == 20'493);
-  BOOST_TEST(totals.bytes == 98'245'528'576);
-}
 
 auto loading(const model_copy& model) {
   return [&] {
-    kimi::weights weights;
     const auto device = kernels::make_cpu_backend({}, 1);
-    load_weights(table_of(model.folder(), weights), *device, {model.folder()});
+    loaded_weights(read_model_config(model.folder()).spec->tensors, *device, {model.folder()});
   };
-}
-
-bool has_released_config(boost::unit_test::test_unit_id /*test*/) {
-  return std::filesystem::exists(released_config);
 }
 
 BOOST_AUTO_TEST_SUITE(weights)
 
-BOOST_AUTO_TEST_CASE(the_preset_adds_up_to_the_released_checkpoint) {
-  check_released_totals(testing::preset_48b);
-}
-
-BOOST_AUTO_TEST_CASE(so_does_the_released_config,
-                     *boost::unit_test::precondition(has_released_config)) {
-  check_released_totals(released_config);
-}
-
-BOOST_AUTO_TEST_CASE(the_llama_preset_has_the_released_number_of_parameters) {
-  const auto config = read_model_config(testing::preset_llama);
-  dense::weights weights;
-  const auto totals =
-      dense::declare_weights(std::get<llama_config>(config.family), config.vocab_size, {}, weights)
-          .released_totals();
-  BOOST_TEST(totals.tensors == 291);
-  BOOST_TEST(totals.bytes == 2 * 8'030'261'248);
-}
-
-BOOST_AUTO_TEST_CASE(ranks_that_outnumber_the_key_heads_share_them_in_order) {
-  const dense_config config{.hidden_size = 8, .heads = 8, .key_heads = 2, .head_size = 64};
-  for (std::int32_t rank = 0; rank < 8; ++rank) {
-    const auto rows = dense::key_head_tensor("k_proj", config, {rank, 8}).rows;
-    BOOST_TEST(rows.first == (rank < 4 ? 0 : 64));
-    BOOST_TEST(rows.count == 64);
-  }
-}
-
 BOOST_AUTO_TEST_CASE(a_tensor_may_have_another_prefix_and_an_offset) {
-  auto respelled = norm_tensor("model.text.norm", 128);
-  respelled.offset = 1;
-  const float* stored = nullptr;
-  const float* shifted = nullptr;
-  weight_table table;
-  table.add(stored, {norm_tensor("model.norm", 128)});
-  table.add(shifted, {respelled});
-  table.allow_prefix("model.text.", "model.");
-  table.allow_unused("");
+  tensor_table table{.unused_prefixes = {""}, .long_prefix = "model.text."};
+  const auto stored = table.add(stack_kind::floats, {norm_tensor("model.norm", 128)});
+  const auto shifted = table.add(stack_kind::floats, {norm_tensor("model.text.norm", 128, 1)});
   const auto device = kernels::make_cpu_backend({}, 1);
-  const auto memory = load_weights(table, *device, {testing::demo_model});
-  BOOST_TEST(shifted[127] == stored[127] + 1);
+  const loaded_weights loaded(table, *device, {testing::demo_model});
+  BOOST_TEST(loaded.floats(shifted)[127] == loaded.floats(stored)[127] + 1);
 }
 
 BOOST_AUTO_TEST_CASE(a_damaged_shard_is_named) {
@@ -111,7 +59,9 @@ BOOST_AUTO_TEST_CASE(a_tensor_that_does_not_fit_the_config_is_named) {
                      "has no place in the model"));
   BOOST_TEST(
       refuses(first_shard, "embed_tokens", "embed_tokenz", "embed_tokens.weight is missing"));
-  BOOST_TEST(refuses(first_shard, "\"BF16\"", "\"F16\" ", "only BF16 and F32"));
+  BOOST_TEST(refuses(first_shard, "\"BF16\"", "\"I16\" ", "is I16, but must be BF16 or F32"));
+  BOOST_TEST(refuses(first_shard, "\"BF16\"", "\"I32\" ", "does not fit its bytes"));
+  BOOST_TEST(refuses(first_shard, "\"BF16\"", "\"BF17\"", "the unknown dtype BF17"));
   BOOST_TEST(refuses(first_shard, "[1024,128]", "[1024,129]", "does not fit its bytes"));
 }
 
@@ -132,35 +82,35 @@ BOOST_AUTO_TEST_CASE(a_tied_head_may_be_stored_only_as_a_copy) {
   BOOST_CHECK_NO_THROW(loading(model)());
 }
 
-BOOST_AUTO_TEST_CASE(a_window_holds_the_values_of_the_whole) {
-  const auto whole = linear_tensor("lm_head", 1024, 128);
+BOOST_AUTO_TEST_CASE(a_ranks_part_holds_the_values_of_the_whole) {
+  tensor_table table{.unused_prefixes = {"model."}};
+  const auto add = [&](tensor_axis rows, tensor_axis columns) {
+    return table.add(stack_kind::bf16, {linear_tensor("lm_head", rows, columns)});
+  };
+  const auto whole = add({1024}, {128});
+  const auto odd_runs = add(by_heads(8, 64).within(1024, 64, 64), {128});
+  const auto corner = add(by_width(1024), by_width(128));
   const auto device = kernels::make_cpu_backend({}, 1);
   for (const auto format : {load_format::safetensors, load_format::dummy}) {
-    kernels::matrix<const kernels::bf16> all;
-    kernels::matrix<const kernels::bf16> rows;
-    kernels::matrix<const kernels::bf16> corner;
-    weight_table table;
-    table.add(all, {whole});
-    table.add(rows, {whole.row_shard(1, 4)});
-    table.add(corner, {whole.row_shard(1, 4).column_shard(1, 2)});
-    table.allow_unused("model.");
-    const auto memory = load_weights(table, *device, {testing::demo_model, format});
-    BOOST_TEST_REQUIRE(corner.rows == 256);
-    BOOST_TEST_REQUIRE(corner.columns == 64);
-    for (int row = 0; row < corner.rows; row += 51) {
-      BOOST_TEST(rows.row(row)[70].bits == all.row(256 + row)[70].bits);
-      BOOST_TEST(corner.row(row)[6].bits == all.row(256 + row)[70].bits);
+    const loaded_weights loaded(shard_of(table, {1, 2}), *device, {testing::demo_model, format});
+    const auto at = [&](stack_id id, int row, int column) {
+      return loaded.bf16(id).row(row)[column].bits;
+    };
+    BOOST_TEST_REQUIRE(loaded.bf16(odd_runs).rows == 256);
+    BOOST_TEST_REQUIRE(loaded.bf16(corner).columns == 64);
+    for (int row = 0; row < 256; row += 51) {
+      BOOST_TEST(at(odd_runs, row, 70) == at(whole, 512 + row / 64 * 128 + 64 + row % 64, 70));
+      BOOST_TEST(at(corner, row, 6) == at(whole, 512 + row, 70));
     }
   }
 }
 
 BOOST_AUTO_TEST_CASE(a_model_too_large_for_the_device_is_refused_before_loading) {
-  kernels::matrix<const kernels::bf16> view;
-  weight_table table;
-  table.add(view, {linear_tensor("huge", 1 << 24, 1 << 24)});
+  tensor_table table;
+  table.add(stack_kind::any_format, {linear_tensor("huge", {1 << 24}, {1 << 24})});
   const auto device = kernels::make_cpu_backend({}, 1);
   BOOST_TEST(fails_with("the model's weights take 512.0 TiB",
-                        [&] { load_weights(table, *device, {.format = load_format::dummy}); }));
+                        [&] { loaded_weights(table, *device, {.format = load_format::dummy}); }));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 
 from support.servers import wait_until
 from troupe_tools.client import Client, Json, generate_body
-from troupe_tools.models.checkpoint import RANKS
+from troupe_tools.models.model_files import RANKS
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")

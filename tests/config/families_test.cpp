@@ -1,5 +1,7 @@
 #include <cmath>
+#include <set>
 
+#include "troupe/config/families/model_spec.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 #include "troupe/tests/support/model_copy.hpp"
@@ -13,10 +15,10 @@ using testing::preset_llama;
 using testing::preset_qwen;
 
 std::vector<float> llama_frequencies(const std::filesystem::path& folder) {
-  return std::get<llama_config>(read_model_config(folder).family).rotary_frequencies;
+  return read_model_config(folder).spec->rotary_frequencies;
 }
 
-BOOST_AUTO_TEST_SUITE(dense)
+BOOST_AUTO_TEST_SUITE(families)
 
 BOOST_AUTO_TEST_CASE(llama_has_rows_and_no_state) {
   const auto config = read_model_config(preset_llama);
@@ -25,20 +27,65 @@ BOOST_AUTO_TEST_CASE(llama_has_rows_and_no_state) {
   BOOST_TEST(!geometry_of(config, 1).has_state());
   BOOST_TEST(geometry_of(config, 8).token_bytes == 131'072 / 8);
   BOOST_TEST(geometry_of(config, 16).token_bytes == 131'072 / 8);
-  BOOST_TEST(fails_with("32 query and 8 key heads", [&] { geometry_of(config, 3); }));
+  BOOST_TEST(fails_with(
+      "the 32 heads of model.layers.0.self_attn.q_proj.weight; sizes that work: 1, 2, 4, 8, 16",
+      [&] { geometry_of(config, 3); }));
 }
 
 BOOST_AUTO_TEST_CASE(qwen_is_read_from_its_text_config) {
   const auto config = read_model_config(preset_qwen);
-  const auto& family = std::get<qwen3_5_config>(config.family);
   BOOST_TEST(config.vocab_size == 248'320);
   BOOST_TEST(config.stop_tokens == std::vector{248'044});
-  BOOST_TEST((family.layers.at(2) == mixer_kind::recurrent));
-  BOOST_TEST((family.layers.at(3) == mixer_kind::attention));
-  BOOST_TEST(family.rotary_frequencies.size() == 32);
+  BOOST_TEST(std::holds_alternative<delta_block>(config.spec->body.at(2 * 2).block));
+  BOOST_TEST(std::holds_alternative<gqa_block>(config.spec->body.at(2 * 3).block));
+  BOOST_TEST(config.spec->rotary_frequencies.size() == 32);
   BOOST_TEST(geometry_of(config, 1).token_bytes == 32'768);
   BOOST_TEST(geometry_of(config, 1).state_bytes == 52'101'120);
   BOOST_TEST(geometry_of(config, 2).state_bytes == 52'101'120 / 2);
+}
+
+BOOST_AUTO_TEST_CASE(the_presets_add_up_to_the_releases) {
+  const auto check = [](const char* preset, std::size_t tensors, std::int64_t parameters) {
+    std::set<std::string> names;
+    std::int64_t sum = 0;
+    const auto config = read_model_config(preset);
+    for (const auto& stack : config.spec->tensors.stacks) {
+      for (const auto& part : stack.parts) {
+        names.insert(part.name);
+        sum += std::int64_t{part.rows.count()} * part.columns.count();
+      }
+    }
+    BOOST_TEST(names.size() == tensors);
+    BOOST_TEST(sum == parameters);
+  };
+  check(testing::preset_48b, 20'493, 49'122'681'728);
+  check(preset_llama, 291, 8'030'261'248);
+}
+
+BOOST_AUTO_TEST_CASE(ranks_that_outnumber_the_key_heads_share_them_in_order) {
+  tensor_table table;
+  const auto keys = table.add(stack_kind::bf16, {{"k", by_heads(2, 64, division::key_heads)}});
+  for (std::int32_t rank = 0; rank < 8; ++rank) {
+    const auto rows = shard_of(table, {rank, 8})[keys].parts.front().rows;
+    BOOST_TEST(rows.first == (rank < 4 ? 0 : 64));
+    BOOST_TEST(rows.count() == 64);
+  }
+  BOOST_TEST(fails_with("the 2 heads of k", [&] { shard_of(table, {0, 3}); }));
+}
+
+BOOST_AUTO_TEST_CASE(the_ranks_runs_of_a_vocabulary_are_aligned_and_tile_it) {
+  for (const std::int32_t ranks : {1, 2, 3, 8}) {
+    std::int32_t next = 0;
+    for (std::int32_t rank = 0; rank < ranks; ++rank) {
+      const auto share = vocabulary_share(130'049, {rank, ranks});
+      BOOST_TEST((share.first == next && share.first % 8 == 0));
+      next += share.count();
+    }
+    BOOST_TEST(next == 130'049);
+  }
+  tensor_table table;
+  table.add(stack_kind::bf16, {{"head", {.whole = 16, .divided = division::vocabulary}}});
+  BOOST_TEST(fails_with("sizes that work: 1, 2", [&] { shard_of(table, {0, 3}); }));
 }
 
 BOOST_AUTO_TEST_CASE(llama3_slows_only_the_long_waves, *boost::unit_test::tolerance(1e-6)) {
@@ -56,7 +103,7 @@ BOOST_AUTO_TEST_CASE(newer_rotary_fields_mean_the_same) {
   BOOST_TEST(llama_frequencies(model.folder()) == llama_frequencies(preset_llama));
 }
 
-BOOST_AUTO_TEST_CASE(sampling_defaults_and_stop_ids_come_from_the_checkpoint) {
+BOOST_AUTO_TEST_CASE(sampling_defaults_and_stop_ids_come_from_the_model) {
   const model_copy model(preset_qwen);
   model.write(
       "generation_config.json",

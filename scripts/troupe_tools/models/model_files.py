@@ -1,4 +1,4 @@
-"""Writes small checkpoints in the file layout of Kimi-Linear-48B-A3B-Instruct."""
+"""Writes small models in the file layout of Kimi-Linear-48B-A3B-Instruct."""
 
 import json
 import struct
@@ -111,7 +111,7 @@ def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
     )
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def write_files(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Two shards and an index. The cut falls inside a layer, as it can in the released files."""
     folder.mkdir(parents=True, exist_ok=True)
     names = list(tensors)

@@ -1,0 +1,65 @@
+// How a block of a model's description becomes part of the forward pass. Each kind of block has a
+// file of its name.
+#pragma once
+
+#include <functional>
+
+#include "troupe/actors/worker/decoder/workspace.hpp"
+#include "troupe/actors/worker/pool_memory.hpp"
+#include "troupe/actors/worker/step_tables.hpp"
+#include "troupe/actors/worker/weights/weight_loader.hpp"
+#include "troupe/config/families/model_spec.hpp"
+#include "troupe/kernels/collective.hpp"
+
+namespace troupe::worker {
+
+struct model_setup {
+  kernels::backend& device;
+  kernels::collective& ranks;
+  model_shard shard;
+  weight_source weights;
+  kernels::step_limits limits;
+  attention_policy policy;
+};
+
+struct forward_step {
+  const step_tables& tables;
+  const pool_memory& pool;
+  const token_id* seat_tokens;
+  std::int32_t* distinct_experts;  ///< One for each mixture of experts, written by the pass.
+};
+
+/// Queues a block's operations on the normed rows `x`. A pass may be recorded in a graph, so it
+/// neither allocates nor waits for the device.
+using block_pass =
+    std::function<void(kernels::matrix<kernels::bf16> out, kernels::matrix<const kernels::bf16> x,
+                       const forward_step& step)>;
+
+/// A block's own work, from the output of its first matrix product to the input of its last.
+using block_core =
+    std::function<void(kernels::matrix<kernels::bf16> out, kernels::matrix<kernels::bf16> projected,
+                       const forward_step& step)>;
+
+/// What blocks are built from, one after the other. A pass may refer to the device, the weights and
+/// the workspace, but not to the context itself.
+struct block_context {
+  const model_setup& setup;
+  const model_spec& spec;  ///< Of this rank.
+  const loaded_weights& weights;
+  workspace& work;
+  const float* rotary_frequencies;
+  step_cost& cost;  ///< A block corrects it for attention, and for weights that a token skips.
+  std::int32_t& expert_layers;
+  cache_geometry before;  ///< What the earlier blocks keep in the pool.
+
+  /// The pass `out * core(in * x)`.
+  block_pass between(stack_id in, stack_id out, block_core core) const;
+};
+
+block_pass build(const gqa_block& block, const block_context& context);
+block_pass build(const mla_block& block, const block_context& context);
+block_pass build(const delta_block& block, const block_context& context);
+block_pass build(const mlp_block& block, const block_context& context);
+block_pass build(const moe_block& block, const block_context& context);
+
+}  // namespace troupe::worker

@@ -1,0 +1,68 @@
+// KDA and gated DeltaNet, which advance the pool's states.
+#include <utility>
+
+#include "troupe/actors/worker/decoder/block.hpp"
+
+namespace troupe::worker {
+
+using namespace kernels;
+
+static_assert(delta_block::head_size == kda_head_size && delta_block::conv_width == kda_conv_width);
+
+namespace {
+
+kda_inputs split_inputs(matrix<const bf16> projected, const kda_weights& weights) {
+  std::int32_t next = 0;
+  const auto take = [&](std::int32_t columns) {
+    return projected.column_range(std::exchange(next, next + columns), columns);
+  };
+  kda_inputs inputs{.qkv = take(weights.qkv_columns())};
+  if (weights.rule == delta_rule::kimi) {
+    inputs.decay_low = take(kda_head_size);
+    inputs.gate_low = take(kda_head_size);
+  } else {
+    inputs.gate_low = take(weights.width());
+    inputs.decay_low = take(weights.heads);
+  }
+  inputs.beta_logit = take(weights.heads);
+  return inputs;
+}
+
+}  // namespace
+
+block_pass build(const delta_block& block, const block_context& context) {
+  auto& device = context.setup.device;
+  const auto& loaded = context.weights;
+  const kda_weights weights{.rule = block.decay_up ? delta_rule::kimi : delta_rule::gated,
+                            .heads = block.heads,
+                            .group = block.group,
+                            .conv = loaded.floats(block.conv),
+                            .a_log = loaded.floats(block.a_log),
+                            .dt_bias = loaded.floats(block.dt_bias),
+                            .decay_up = loaded.bf16(block.decay_up),
+                            .gate_up = loaded.bf16(block.gate_up),
+                            .norm = loaded.floats(block.norm),
+                            .norm_epsilon = context.spec.norm_epsilon};
+  device.reserve_kda(block.heads);
+
+  const auto core = [&device, weights, before = context.before](
+                        matrix<bf16> out, matrix<bf16> projected, const forward_step& step) {
+    const auto inputs = split_inputs(projected, weights);
+    const auto slots = step.pool.states(before, weights.heads * kda_matrix_size);
+    const auto decodes = step.tables.decode_rows;
+    device.kda_decode({.out = out.row_range(0, decodes),
+                       .in = inputs.row_range(0, decodes),
+                       .weights = weights,
+                       .slots = slots,
+                       .states = step.tables.decode_states});
+    device.kda_prefill({.out = out.row_range(decodes, out.rows - decodes),
+                        .in = inputs.row_range(decodes, out.rows - decodes),
+                        .weights = weights,
+                        .slots = slots,
+                        .sequences = step.tables.kda_sequences,
+                        .chunks = step.tables.kda_chunks});
+  };
+  return context.between(block.in, block.out, core);
+}
+
+}  // namespace troupe::worker

@@ -1,0 +1,44 @@
+#include "troupe/actors/worker/weights/tensor_source.hpp"
+#include "troupe/kernels/random.hpp"
+
+namespace troupe::worker {
+namespace {
+
+class dummy_source final : public tensor_source {
+public:
+  explicit dummy_source(const tensor_part& part)
+      : part_(part), seed_(kernels::hash_bytes(0, part.name)) {}
+
+  std::vector<float> values(const tensor_window& window) const override {
+    return map_window(window, [&](auto row, auto column) {
+      return part_.mean + part_.deviation * kernels::random_weight(seed_, index(row, column));
+    });
+  }
+
+  void write(kernels::backend& device, const tensor_window& window,
+             const kernels::weight_matrix& to) const override {
+    const auto out = to.as_bf16();
+    device.fill_random(
+        {.out = {const_cast<kernels::bf16*>(out.data), out.rows, out.columns, out.stride},
+         .seed = seed_,
+         .first_index = index(window.first_row, window.first_column),
+         .index_stride = part_.columns.whole,
+         .deviation = part_.deviation});
+  }
+
+private:
+  std::int64_t index(std::int64_t row, std::int64_t column) const {
+    return row * part_.columns.whole + column;
+  }
+
+  const tensor_part& part_;
+  std::uint64_t seed_;
+};
+
+}  // namespace
+
+std::unique_ptr<tensor_source> open_dummy(const tensor_part& part) {
+  return std::make_unique<dummy_source>(part);
+}
+
+}  // namespace troupe::worker

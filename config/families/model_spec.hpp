@@ -1,0 +1,103 @@
+// The description of a model, from which the decoder builds it. A block names its tensors as stacks
+// of the table; the brackets give their rows. Ranks divide a block's heads or its inner width, so
+// each computes a partial sum of the block's output.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "troupe/config/families/tensor_table.hpp"
+#include "troupe/protocol/geometry.hpp"
+
+namespace troupe {
+
+/// Grouped-query attention with rotary positions (kernels/gqa.hpp).
+struct gqa_block {
+  std::int32_t heads;
+  std::int32_t key_heads;
+  std::int32_t head_size;
+  stack_id in;                         ///< [queries | keys | values | gates, if any]
+  std::optional<stack_id> query_norm;  ///< Both norms or neither.
+  std::optional<stack_id> key_norm;
+  stack_id out;
+};
+
+/// Multi-head latent attention (kernels/mla.hpp).
+struct mla_block {
+  static constexpr std::int32_t latent_size = 512;
+  static constexpr std::int32_t shared_key_size = 64;
+  static constexpr std::int32_t head_size = 128;  ///< Of a head's own key, and of its value.
+
+  std::int32_t heads;
+  stack_id in;  ///< [queries | latent | shared key]
+  stack_id latent_norm;
+  float latent_norm_epsilon;
+  stack_id kv_up;
+  stack_id out;
+};
+
+/// The delta rule (kernels/kda.hpp): KDA if it has `decay_up` and `gate_up`, else gated DeltaNet.
+struct delta_block {
+  static constexpr std::int32_t head_size = 128;
+  static constexpr std::int32_t conv_width = 4;
+
+  std::int32_t heads;
+  std::int32_t group = 1;  ///< The heads that share one query and key.
+  stack_id
+      in;  ///< [q | k | v], then KDA's [decay | gate | beta] or DeltaNet's [gate | decay | beta]
+  stack_id conv;
+  stack_id a_log;
+  stack_id dt_bias;
+  std::optional<stack_id> decay_up;
+  std::optional<stack_id> gate_up;
+  stack_id norm;
+  stack_id out;
+};
+
+/// `down * (silu(gate * x) * (up * x))`
+struct mlp_block {
+  stack_id gate_up;
+  stack_id down;
+};
+
+/// A mixture of such MLPs (kernels/moe.hpp).
+struct moe_block {
+  std::int32_t routed;
+  std::int32_t shared;
+  std::int32_t top_k;
+  bool renormalize;
+  float scale = 1;
+  stack_id router;
+  stack_id bias;
+  stack_id gate_up;  ///< Each routed expert's [gate | up], then each shared one's.
+  stack_id down;
+};
+
+using block_spec = std::variant<gqa_block, mla_block, delta_block, mlp_block, moe_block>;
+
+/// `h += block(norm(h))`
+struct sublayer {
+  stack_id norm;
+  block_spec block;
+};
+
+struct model_spec {
+  std::int32_t vocabulary = 0;
+  std::int32_t hidden = 0;
+  float norm_epsilon = 0;
+  std::vector<float> rotary_frequencies;  ///< One for each pair of channels that turns.
+  tensor_table tensors;
+  stack_id embedding{};
+  std::vector<sublayer> body;
+  stack_id final_norm{};
+  stack_id head{};  ///< The same as `embedding` if they are tied.
+};
+
+/// What one rank computes. Throws `failure` if the model cannot be divided so.
+model_spec shard_of(model_spec spec, model_shard shard);
+
+/// What a block keeps in the pool. Pages and states hold the blocks' parts in the body's order.
+cache_geometry geometry_of(const block_spec& block);
+cache_geometry geometry_of(const model_spec& spec);
+
+}  // namespace troupe

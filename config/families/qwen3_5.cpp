@@ -1,0 +1,77 @@
+// Qwen3.5's text model: gated DeltaNet, and in some layers attention with normed heads and a gate.
+#include "troupe/config/families/families.hpp"
+
+namespace troupe::families {
+namespace {
+
+std::vector<bool> read_attention_layers(const json_file& text, std::int32_t layers) {
+  if (auto listed =
+          read_layer_words(text, "layer_types", layers, "linear_attention", "full_attention")) {
+    return *listed;
+  }
+  const auto interval = text.has("full_attention_interval")
+                            ? text.get_between({"full_attention_interval"}, 1, 1024)
+                            : 4;
+  std::vector<bool> attends;
+  for (std::int32_t number = 1; number <= layers; ++number) {
+    attends.push_back(number % interval == 0);
+  }
+  return attends;
+}
+
+delta_block delta_net(model_builder& model, const json_file& text, const std::string& prefix) {
+  constexpr auto size = delta_block::head_size;
+  text.expect({"linear_key_head_dim", "linear_value_head_dim"}, size);
+  text.expect({"linear_conv_kernel_dim"}, delta_block::conv_width);
+  const auto heads = text.get_between({"linear_num_value_heads"}, 1, most_heads);
+  const auto key_heads = read_key_heads(text, "linear_num_key_heads", heads);
+  const auto keys = by_heads(key_heads, size);
+  const auto values = by_heads(heads, size);
+  const auto scalars = by_heads(heads, 1);
+
+  // One projection and one convolution hold all queries, then all keys, then all values.
+  const auto channels = 2 * keys.whole + values.whole;
+  std::vector<tensor_part> in;
+  std::vector<tensor_part> conv;
+  for (const auto& rows : {keys.within(channels, 0), keys.within(channels, keys.whole),
+                           values.within(channels, 2 * keys.whole)}) {
+    in.push_back(model.input(prefix + "in_proj_qkv", rows));
+    conv.push_back(conv_tensor(prefix + "conv1d", rows));
+  }
+  in.push_back(model.input(prefix + "in_proj_z", values));
+  in.push_back(model.input(prefix + "in_proj_a", scalars));
+  in.push_back(model.input(prefix + "in_proj_b", scalars));
+  return {.heads = heads,
+          .group = heads / key_heads,
+          .in = model.matrix(std::move(in)),
+          .conv = model.floats(std::move(conv)),
+          .a_log = model.floats({{.name = prefix + "A_log", .rows = scalars, .deviation = 1}}),
+          .dt_bias = model.floats(
+              {{.name = prefix + "dt_bias", .rows = scalars, .mean = -4, .deviation = 2}}),
+          .norm = model.floats({norm_tensor(prefix + "norm", size)}),  // The one without an offset.
+          .out = model.matrix({model.output(prefix + "out_proj", values)})};
+}
+
+}  // namespace
+
+model_spec qwen3_5(const json_file& file, const json_file& text) {
+  text.expect({"attn_output_gate"}, true);
+  if (text.find<std::string>({"output_gate_type"}) != "swish") {  // Another name for SiLU.
+    text.expect<std::string>({"output_gate_type"}, "silu");
+  }
+  model_builder model(file, text, {.prefix = "model.language_model.", .norm_offset = 1});
+  model.tensors().unused_prefixes = {"model.visual.", "mtp."};
+  // Text has the same position on all three axes of M-RoPE, so its sections make no difference.
+  const attention_style attention{.head_norms = true, .gated = true, .rotary_share = 0.25F};
+  const auto attends = read_attention_layers(text, model.layers());
+  for (std::int32_t index = 0; index < model.layers(); ++index) {
+    const auto layer = model.layer_prefix(index);
+    model.add({model.norm(layer + "input_layernorm"),
+               attends[index] ? block_spec(model.attention(layer + "self_attn.", attention))
+                              : delta_net(model, text, layer + "linear_attn.")});
+    model.add({model.norm(layer + "post_attention_layernorm"), model.mlp(layer + "mlp.")});
+  }
+  return model.finish();
+}
+
+}  // namespace troupe::families

@@ -1,0 +1,100 @@
+// A model's tensors as data: what its files must hold, how ranks divide it, and how it is arranged
+// on a device.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "troupe/protocol/inner/worker_settings.hpp"
+
+namespace troupe {
+
+/// How the ranks divide the runs of an axis.
+enum class division : std::uint8_t {
+  none,        ///< Each rank holds all.
+  heads,       ///< Evenly.
+  key_heads,   ///< Evenly; or, with more ranks than heads, neighbouring ranks hold the same one.
+  width,       ///< Evenly. The runs have 8 channels, so that rows stay aligned to 16 bytes.
+  vocabulary,  ///< As `vocabulary_share` says.
+};
+
+/// A selection from a tensor's rows or columns: `runs` runs of `run` each, `stride` apart.
+struct tensor_axis {
+  std::int32_t whole = 1;  ///< The extent in the file.
+  std::int32_t run = whole;
+  std::int32_t runs = 1;
+  division divided = division::none;
+  std::int32_t first = 0;
+  std::int32_t stride = run;
+
+  std::int32_t count() const { return runs * run; }
+
+  /// The same runs as part of a longer axis, from `start`, and with `gap` between two.
+  tensor_axis within(std::int32_t extent, std::int32_t start, std::int32_t gap = 0) const {
+    return {extent, run, runs, divided, start, run + gap};
+  }
+};
+
+inline tensor_axis by_heads(std::int32_t heads, std::int32_t size, division how = division::heads) {
+  return {heads * size, size, heads, how};
+}
+
+inline tensor_axis by_width(std::int32_t width) {
+  return {width, 8, width / 8, division::width};
+}
+
+/// A rank's run of the vocabulary. Runs start at multiples of 8, and the last may be shorter.
+tensor_axis vocabulary_share(std::int32_t vocabulary, model_shard shard);
+
+/// Rows and columns of one stored tensor. Extents of 1 are ignored, so a vector is [size, 1], and
+/// [size, 1, 4] is [size, 4].
+struct tensor_part {
+  std::string name;
+  tensor_axis rows;
+  tensor_axis columns;  ///< Without gaps.
+  float offset = 0;     ///< Added to the stored values of a `stack_kind::floats`.
+  // The distribution of dummy weights.
+  float mean = 0;
+  float deviation = 0;
+};
+
+/// What the kernels that read a stack can take.
+enum class stack_kind : std::uint8_t {
+  floats,      ///< Norms, biases and the like.
+  bf16,        ///< A matrix that some kernel reads element by element.
+  any_format,  ///< A matrix that is only multiplied with.
+};
+
+/// Parts of one width, one below the other, such as all projections of a block's input.
+struct tensor_stack {
+  stack_kind kind;
+  std::vector<tensor_part> parts;
+
+  std::int32_t rows() const;
+  std::int32_t columns() const { return parts.front().columns.count(); }
+};
+
+/// An index into `tensor_table::stacks`.
+enum class stack_id : std::int32_t {};
+
+struct tensor_table {
+  std::vector<tensor_stack> stacks;
+  /// Tensors whose names start so are passed over. Any other that has no place is an error, since
+  /// leaving it out could change the results.
+  std::vector<std::string> unused_prefixes;
+  /// The files may hold the first tensor of a pair, but only with the bytes of the second.
+  std::map<std::string, std::string> copies;
+  /// Names that start so in the table may start with just "model." in the files.
+  std::string long_prefix;
+
+  stack_id add(stack_kind kind, std::vector<tensor_part> parts);
+  const tensor_stack& operator[](stack_id id) const { return stacks[static_cast<std::size_t>(id)]; }
+};
+
+/// One rank's part of each tensor. Throws `failure` with the sizes that would work, if that many
+/// ranks cannot divide the tensors.
+tensor_table shard_of(tensor_table table, model_shard shard);
+
+}  // namespace troupe
