@@ -8,11 +8,12 @@ namespace troupe::families {
 /// Reads config.json. `text` is the text model's part of `file`, or all of it.
 using description = model_spec(const json_file& file, const json_file& text);
 
-description kimi_linear, llama, qwen3_5;
+description kimi_linear, llama, qwen3, qwen3_5;
 
 inline const std::map<std::string, description*> by_model_type{
     {"kimi_linear", kimi_linear},
     {"llama", llama},
+    {"qwen3", qwen3},
     {"qwen3_5", qwen3_5},
     {"qwen3_5_text", qwen3_5},
 };

@@ -16,7 +16,14 @@ from troupe_tools.models import harsh
 from troupe_tools.models.harsh_dense import DENSE_SHAPES
 
 SMALL_POOL = ("--cache-memory", "24MiB")
-DENSE_POOLS = {"harsh-llama": "16MiB", "harsh-smollm": "4MiB", "harsh-qwen": "24MiB"}  # All evict.
+# Each is small enough to evict.
+DENSE_POOLS = {
+    "harsh-llama": "16MiB",
+    "harsh-smollm": "4MiB",
+    "harsh-qwen": "24MiB",
+    "harsh-qwen3": "16MiB",
+    "harsh-qwen3-tied": "6MiB",
+}
 # The long prefix of 1,472 tokens takes five of these chunks, the last of them partly filled.
 CHUNKED_PREFIX = ("--mla-path", "chunked-prefix", "--mla-prefix-chunk-size", 320)
 
@@ -88,8 +95,8 @@ def test_another_family_on_portable_kernels_without_graphs(launch, harsh_model, 
     assert_passes(launch(*flags, model=harsh_model(shape)), shape)
 
 
-# The Llama's ranks have a key head each, and the Qwen's share the only one.
-@pytest.mark.parametrize("shape", ["harsh-llama", "harsh-qwen"])
+# The Llama's ranks have a key head each, and the Qwens' share the only one.
+@pytest.mark.parametrize("shape", ["harsh-llama", "harsh-qwen", "harsh-qwen3-tied"])
 def test_another_family_on_two_ranks(launch, harsh_model, shape):
     assert_passes(launch(*tp_flags(2), model=harsh_model(shape)), shape)
 

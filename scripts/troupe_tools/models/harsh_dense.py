@@ -1,4 +1,4 @@
-"""The harsh models of Llama and of Qwen3.5, in their released layouts. Standard library only.
+"""The harsh models of Llama and of the Qwens, in their released layouts. Standard library only.
 
 Attention is peaked, so that single rows and their positions matter. DeltaNet's heads range from
 memories of thousands of tokens to log-decays of thousands in one token.
@@ -17,12 +17,13 @@ DECAYS = ((0.5, -8.0), (200.0, -9.0), (8.0, -5.0), (200.0, 10.0))  # A rate and 
 
 @dataclass(frozen=True)
 class DenseShape:
-    layers: str  # One letter a layer: A for attention, D for DeltaNet, which makes it Qwen3.5.
+    family: str  # Its model_type.
+    layers: str  # One letter a layer: A for attention, D for DeltaNet.
     hidden: int
     heads: int
     key_heads: int
     head_size: int
-    rotary: dict[str, Any]  # Fields of config.json.
+    fields: dict[str, Any]  # More of config.json.
     tied: bool = False
     delta_heads: int = 0
     delta_key_heads: int = 0
@@ -43,14 +44,35 @@ QWEN_ROTARY = {
     "mrope_interleaved": True,
     "mrope_section": [11, 11, 10],
 }
+QWEN3_AS_RELEASED = {
+    "rope_theta": 1_000_000,
+    "rope_scaling": None,
+    "use_sliding_window": False,
+    "sliding_window": None,
+    "max_window_layers": 28,
+}
+QWEN3_AS_SAVED = {  # By transformers.
+    "rope_parameters": {"rope_theta": 1e6, "rope_type": "default"},
+    "layer_types": ["full_attention"] * 2,
+}
 DENSE_SHAPES = {
     "harsh-llama": DenseShape(
-        "AAA", 256, 4, 2, 128, {"rope_theta": 500_000.0, "rope_scaling": LLAMA3_SCALING}
+        "llama", "AAA", 256, 4, 2, 128, {"rope_theta": 500_000.0, "rope_scaling": LLAMA3_SCALING}
     ),
-    "harsh-smollm": DenseShape("AAA", 192, 3, 1, 64, {"rope_theta": 100_000}, tied=True),
+    "harsh-smollm": DenseShape("llama", "AAA", 192, 3, 1, 64, {"rope_theta": 100_000}, tied=True),
     "harsh-qwen": DenseShape(
-        "DDADA", 256, 4, 1, 256, {"rope_parameters": QWEN_ROTARY}, delta_heads=4, delta_key_heads=2
+        "qwen3_5",
+        "DDADA",
+        256,
+        4,
+        1,
+        256,
+        {"rope_parameters": QWEN_ROTARY},
+        delta_heads=4,
+        delta_key_heads=2,
     ),
+    "harsh-qwen3": DenseShape("qwen3", "AAA", 192, 4, 2, 128, QWEN3_AS_RELEASED),
+    "harsh-qwen3-tied": DenseShape("qwen3", "AA", 128, 2, 1, 128, QWEN3_AS_SAVED, tied=True),
 }
 
 
@@ -69,10 +91,11 @@ def make_config(shape: DenseShape) -> dict[str, Any]:
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.key_heads,
         "head_dim": shape.head_size,
-        **shape.rotary,
+        **shape.fields,
     }
-    if "D" not in shape.layers:
-        return {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **text}
+    if shape.family != "qwen3_5":
+        architecture = f"{shape.family.capitalize()}ForCausalLM"
+        return {"architectures": [architecture], "model_type": shape.family, **text}
     kinds = {"A": "full_attention", "D": "linear_attention"}
     return {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
@@ -96,9 +119,9 @@ class DenseWeights(RandomTensors):
         super().__init__()
         self.shape = shape
         self.config = make_config(shape)
-        self.is_qwen = "D" in shape.layers
+        self.is_hybrid = shape.family == "qwen3_5"
         hidden = shape.hidden
-        model = "model.language_model" if self.is_qwen else "model"
+        model = "model.language_model" if self.is_hybrid else "model"
         # A tied table is also the head, whose logits should have a deviation of about 2.
         deviation = 2 / math.sqrt(hidden) if shape.tied else 1.0
         self.normal(f"{model}.embed_tokens.weight", [VOCABULARY, hidden], deviation)
@@ -116,22 +139,22 @@ class DenseWeights(RandomTensors):
         self.family_norm(f"{model}.norm", hidden)
         if not shape.tied:
             self.linear("lm_head", VOCABULARY, hidden, 2.0)
-        if self.is_qwen:  # Parts that a text server must pass over.
+        if self.is_hybrid:  # Parts that a text server must pass over.
             self.norm("model.visual.merger.norm", 8)
             self.norm("mtp.norm", hidden)
 
     def family_norm(self, name: str, size: int, gain: float = 1.0) -> None:
         """Qwen3.5 multiplies by 1 + w."""
-        self.normal(f"{name}.weight", [size], 0.2, mean=gain - 1 if self.is_qwen else gain)
+        self.normal(f"{name}.weight", [size], 0.2, mean=gain - 1 if self.is_hybrid else gain)
 
     def attention(self, prefix: str) -> None:
         hidden, size = self.shape.hidden, self.shape.head_size
         width = self.shape.heads * size
-        self.linear(f"{prefix}.q_proj", 2 * width if self.is_qwen else width, hidden, 2.5)
+        self.linear(f"{prefix}.q_proj", 2 * width if self.is_hybrid else width, hidden, 2.5)
         for part in "kv":
             self.linear(f"{prefix}.{part}_proj", self.shape.key_heads * size, hidden)
         self.linear(f"{prefix}.o_proj", hidden, width, 1.5)
-        if self.is_qwen:
+        if self.shape.family != "llama":
             self.family_norm(f"{prefix}.q_norm", size, 2.5)
             self.family_norm(f"{prefix}.k_norm", size)
 
