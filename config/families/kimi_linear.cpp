@@ -131,6 +131,7 @@ model_spec kimi_linear(const json_file& file, const json_file& text) {
   // Dummy layers must add little to the residual stream. Otherwise all tokens drift toward one
   // direction, and the routers send them to the same few experts.
   model_builder model(file, text, {.output_gain = 0.25F});
+  model.tensors().respellings.emplace(".mlp.", ".block_sparse_moe.");  // As transformers saves it.
   const auto attends = read_attention_layers(text, model.layers());
   const auto sparse = read_layer_words(text, "mlp_layer_types", model.layers(), "dense", "sparse");
   for (std::int32_t index = 0; index < model.layers(); ++index) {

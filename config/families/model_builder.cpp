@@ -23,7 +23,7 @@ model_builder::model_builder(const json_file& file, const json_file& text, famil
   if (spec_.norm_epsilon <= 0) {
     text.reject("rms_norm_eps", "must be positive");
   }
-  spec_.tensors.long_prefix = style_.prefix;
+  spec_.tensors.respellings.emplace(style_.prefix, "model.");  // A text model saved alone.
   spec_.embedding = matrix({{.name = style_.prefix + "embed_tokens.weight",
                              .rows = {.whole = spec_.vocabulary, .divided = division::vocabulary},
                              .columns = {spec_.hidden},

@@ -86,8 +86,8 @@ struct tensor_table {
   std::vector<std::string> unused_prefixes;
   /// The files may hold the first tensor of a pair, but only with the bytes of the second.
   std::map<std::string, std::string> copies;
-  /// Names that start so in the table may start with just "model." in the files.
-  std::string long_prefix;
+  /// Where a name in the table has the first text of a pair, the files may have the second.
+  std::map<std::string, std::string> respellings;
 
   stack_id add(stack_kind kind, std::vector<tensor_part> parts);
   const tensor_stack& operator[](stack_id id) const { return stacks[static_cast<std::size_t>(id)]; }

@@ -11,8 +11,10 @@ namespace troupe::worker {
 const stored_tensor* stored_tensors::find(const std::string& name) const {
   const auto& all = files_.tensors();
   auto found = all.find(name);
-  if (found == all.end() && name.starts_with(table_.long_prefix)) {
-    found = all.find("model." + name.substr(table_.long_prefix.size()));
+  for (const auto& [usual, other] : table_.respellings) {
+    if (const auto at = name.find(usual); found == all.end() && at != std::string::npos) {
+      found = all.find(std::string(name).replace(at, usual.size(), other));
+    }
   }
   return found == all.end() ? nullptr : &found->second;
 }

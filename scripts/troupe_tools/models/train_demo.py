@@ -4,7 +4,6 @@ Needs a GPU, transformers 5.17 or later and flash-linear-attention.
 """
 
 import random
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import torch
 from fla.ops.kda import chunk_kda
 from torch.nn import functional
 from transformers import KimiLinearConfig, KimiLinearForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.kimi_linear import modeling_kimi_linear as modeling
 
 from troupe_tools.models import demo_vocabulary
@@ -77,40 +77,13 @@ def fast_kda(
 
 def released_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
     """Undo transformers' in-memory renaming and fusing."""
-    weights: dict[str, torch.Tensor] = {}
-    for name, weight in model.state_dict().items():
-        name = re.sub(
-            r"(layers\.[1-9]\d*)\.mlp\.", r"\1.block_sparse_moe.", name.replace("forget_gate.", "")
-        )
-        if name.endswith("conv1d.weight"):
-            weights |= {
-                name.replace("conv1d", f"{p}_conv1d"): w
-                for p, w in zip("qkv", weight.chunk(3), strict=True)
-            }
-        elif name.endswith("experts.gate_up_proj"):
-            for e, both in enumerate(weight):
-                weights |= {
-                    name.replace("gate_up_proj", f"{e}.{p}.weight"): w
-                    for p, w in zip(("w1", "w3"), both.chunk(2), strict=True)
-                }
-        elif name.endswith("experts.down_proj"):
-            weights |= {
-                name.replace("down_proj", f"{e}.w2.weight"): w for e, w in enumerate(weight)
-            }
-        else:
-            weights[name] = weight
     tensors = {}
-    for name, weight in weights.items():
-        label, dtype = (
-            ("F32", torch.float32)
-            if name.endswith(("A_log", "dt_bias"))
-            else ("BF16", torch.bfloat16)
-        )
-        tensors[name] = (
-            label,
-            list(weight.shape),
-            weight.to("cpu", dtype).contiguous().view(torch.uint8).numpy().tobytes(),
-        )
+    for name, weight in revert_weight_conversion(model, model.state_dict()).items():
+        exact = name.endswith(("A_log", "dt_bias"))
+        data = weight.to("cpu", torch.float32 if exact else torch.bfloat16).contiguous()
+        as_bytes = data.view(torch.uint8).numpy().tobytes()
+        released = name.replace("layers.0.block_sparse_moe", "layers.0.mlp")  # It has no experts.
+        tensors[released] = "F32" if exact else "BF16", list(weight.shape), as_bytes
     return tensors
 
 

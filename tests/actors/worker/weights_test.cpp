@@ -25,7 +25,7 @@ auto loading(const model_copy& model) {
 BOOST_AUTO_TEST_SUITE(weights)
 
 BOOST_AUTO_TEST_CASE(a_tensor_may_have_another_prefix_and_an_offset) {
-  tensor_table table{.unused_prefixes = {""}, .long_prefix = "model.text."};
+  tensor_table table{.unused_prefixes = {""}, .respellings = {{".text.", "."}}};
   const auto stored = table.add(stack_kind::floats, {norm_tensor("model.norm", 128)});
   const auto shifted = table.add(stack_kind::floats, {norm_tensor("model.text.norm", 128, 1)});
   const auto device = kernels::make_cpu_backend({}, 1);
