@@ -17,11 +17,24 @@ namespace troupe::server {
 namespace {
 
 constexpr std::size_t parallel_files = 4;
-/// Of transfers in a row that get no further than before. The pause between them doubles.
+/// Transfers in a row that get no further than earlier ones. The pause between them doubles.
 constexpr int max_fruitless_tries = 5;
 constexpr std::chrono::milliseconds first_pause{500};
+/// Both what an earlier run left and one answer of the hub may be damaged.
+constexpr int max_damaged_tries = 3;
 
-/// The name and the hash become paths.
+void remove_files(const std::vector<std::filesystem::path>& files) {
+  std::error_code ignored;
+  for (const auto& file : files) {
+    std::filesystem::remove(file, ignored);
+  }
+}
+
+bool is_vanished_file(const std::system_error& failed) {
+  return failed.code().value() == ENOENT || failed.code().value() == ESTALE;
+}
+
+/// The name and the hash become paths, so they must not lead out of the cache.
 void check_listing(const hub_file& file) {
   if (!is_hex(file.hash, file.is_large ? 64 : 40) || file.name.starts_with('.') ||
       file.name.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
@@ -64,19 +77,38 @@ private:
   void fetch(const hub_file& file) {
     const open_file guard(job_.cache.lock(file));
     guard.lock();
-    if (!job_.cache.has_blob(file)) {
-      unfinished_blob blob(job_.cache.unfinished_blob(file), file);
-      const auto arrives = [&] {
-        receive_with_retries(file, blob);
-        return blob.finish_as(job_.cache.blob(file));
-      };
-      // What an earlier run left may be damaged, so there is a second try from the start.
-      if (!arrives() && !arrives()) {
-        throw failure(errc::invalid_model,
-                      fmt::format("{} does not have the hash that the hub lists", file.name));
+    for (int round = 0; !job_.cache.has_blob(file); ++round) {
+      try {
+        fetch_blob(file, /*takes_over=*/round == 0);
+      } catch (const std::system_error& failed) {
+        // A download that the lock did not exclude has taken this one's file over.
+        if (!is_vanished_file(failed) || round == max_damaged_tries) {
+          throw;
+        }
       }
     }
+    remove_files(job_.cache.unfinished_blobs(file));
     job_.cache.link(job_.commit, file);
+  }
+
+  /// Resumes from a copy of another download's bytes, since that one may still be writing.
+  void fetch_blob(const hub_file& file, bool takes_over) {
+    const auto others = job_.cache.unfinished_blobs(file);
+    unfinished_blob blob(job_.cache.new_unfinished_blob(file), file);
+    if (!others.empty()) {
+      blob.copy_from(others.front());
+    }
+    if (takes_over) {
+      remove_files(others);
+    }
+    for (int tries = 0; tries < max_damaged_tries; ++tries) {
+      receive_with_retries(file, blob);
+      if (blob.finish_as(job_.cache.blob(file))) {
+        return;
+      }
+    }
+    throw failure(errc::invalid_model,
+                  fmt::format("{} does not have the hash that the hub lists", file.name));
   }
 
   void receive_with_retries(const hub_file& file, unfinished_blob& blob) {
@@ -104,8 +136,7 @@ private:
       }
       if (offset + std::ssize(bytes) > file.size) {
         blob.clear();
-        throw failure(errc::invalid_model,
-                      fmt::format("{} is longer than the hub lists", file.name));
+        throw hub_outage("it is longer than the hub lists");
       }
       const auto before = blob.size();
       if (offset != before) {

@@ -1,5 +1,6 @@
 #include "troupe/server/hub/hub_cache.hpp"
 
+#include <algorithm>
 #include <fstream>
 
 #include "troupe/server/dialects/reply.hpp"
@@ -41,6 +42,25 @@ std::optional<fs::path> hub_cache::find_snapshot(const std::string& revision) co
              : std::nullopt;
 }
 
+fs::path hub_cache::new_unfinished_blob(const hub_file& file) const {
+  return blob(file) += random_id(".") + ".incomplete";
+}
+
+std::vector<fs::path> hub_cache::unfinished_blobs(const hub_file& file) const {
+  std::vector<fs::path> found;
+  std::error_code ignored;
+  for (const fs::path& path : fs::directory_iterator(folder_ / "blobs", ignored)) {
+    if (path.filename().string().starts_with(file.hash + ".") &&
+        path.extension() == ".incomplete") {
+      found.push_back(path);
+    }
+  }
+  if (!found.empty()) {
+    std::iter_swap(found.begin(), std::ranges::max_element(found, {}, size_of));
+  }
+  return found;
+}
+
 bool hub_cache::has(const std::string& commit, const hub_file& file) const {
   return size_of(snapshot(commit) / file.name) == file.size;
 }
@@ -50,7 +70,8 @@ bool hub_cache::has_blob(const hub_file& file) const {
 }
 
 std::int64_t hub_cache::missing_bytes(const hub_file& file) const {
-  const auto begun = size_of(unfinished_blob(file));
+  const auto unfinished = unfinished_blobs(file);
+  const auto begun = unfinished.empty() ? 0 : size_of(unfinished.front());
   return has_blob(file) ? 0 : file.size - (begun < 0 || begun > file.size ? 0 : begun);
 }
 

@@ -1,6 +1,6 @@
 // One model's folder in Hugging Face's cache, which its own clients can read and share:
 //
-//   models--ORG--NAME/blobs/HASH              and HASH.incomplete while it arrives
+//   models--ORG--NAME/blobs/HASH              and HASH.*.incomplete while it arrives
 //   models--ORG--NAME/snapshots/COMMIT/FILE   a link to a blob
 //   models--ORG--NAME/refs/REVISION           holds a commit
 #pragma once
@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "troupe/server/hub/hub_client.hpp"
 
@@ -22,9 +23,10 @@ public:
     return folder_ / "snapshots" / commit;
   }
   std::filesystem::path blob(const hub_file& file) const { return folder_ / "blobs" / file.hash; }
-  std::filesystem::path unfinished_blob(const hub_file& file) const {
-    return blob(file) += ".incomplete";
-  }
+  /// A name that no other download writes to.
+  std::filesystem::path new_unfinished_blob(const hub_file& file) const;
+  /// What other downloads, ended or running, have of the file. The longest comes first.
+  std::vector<std::filesystem::path> unfinished_blobs(const hub_file& file) const;
   std::filesystem::path lock(const hub_file& file) const { return locks_ / (file.hash + ".lock"); }
 
   /// The snapshot that a revision was last found to be.

@@ -1,12 +1,15 @@
 #include "troupe/server/hub/hub_client.hpp"
 
-#include <array>
 #include <exception>
 #include <memory>
+#include <thread>
+#include <utility>
 
 #include <curl/curl.h>
 #include <fmt/core.h>
 #include <simdjson.h>
+
+#include "troupe/config/support/log.hpp"
 
 namespace troupe::server {
 namespace {
@@ -15,6 +18,10 @@ constexpr long connect_seconds = 15;
 constexpr long stall_seconds = 60;
 constexpr std::size_t max_listing_bytes = std::size_t{64} << 20U;
 constexpr int max_listing_pages = 100;
+constexpr int max_tries = 4;
+constexpr std::chrono::milliseconds first_pause{250};
+/// The hub counts requests in windows of five minutes.
+constexpr std::chrono::seconds longest_retry_after{600};
 
 std::string escape(const std::string& text) {
   const std::unique_ptr<char, void (*)(void*)> escaped(curl_easy_escape(nullptr, text.c_str(), 0),
@@ -70,6 +77,13 @@ public:
     return code;
   }
 
+  /// 0 if the answer names no time. It may give seconds or a date.
+  std::chrono::seconds retry_after() const {
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(handle_.get(), CURLINFO_RETRY_AFTER, &seconds);
+    return std::chrono::seconds(seconds);
+  }
+
   bool has_content() const { return status() == 200 || status() == 206; }
 
   std::string header(const char* name) const {
@@ -120,7 +134,21 @@ hub_client::receiver append_to(std::string& body) {
   throw hub_outage("the answer is not the hub's; is HF_ENDPOINT right?");
 }
 
-/// Of `<URL>; rel="next"`.
+/// Returns what `ask` does, and tries again after an outage.
+template <class Ask>
+auto ask_patiently(Ask ask) {
+  for (int tries = 1; tries < max_tries; ++tries) {
+    try {
+      return ask();
+    } catch (const hub_outage& outage) {
+      log::info("{}; trying again", outage.what());
+      std::this_thread::sleep_for(first_pause * (1 << (tries - 1)));
+    }
+  }
+  return ask();
+}
+
+/// The URL in a Link header of the form `<URL>; rel="next"`.
 std::string next_page(std::string_view link) {
   const auto end = link.find(R"(>; rel="next")");
   const auto start = link.rfind('<', end);
@@ -145,6 +173,22 @@ hub_file read_entry(simdjson::dom::element entry) {
   return file;
 }
 
+void add_listed_files(const std::string& page, std::map<std::string, hub_file>& files) {
+  simdjson::dom::parser parser;
+  simdjson::dom::array entries;
+  if (parser.parse(page).get(entries) != simdjson::SUCCESS) {
+    refuse_malformed();
+  }
+  for (const auto entry : entries) {
+    if (std::string_view type; entry["type"].get(type) != simdjson::SUCCESS) {
+      refuse_malformed();
+    } else if (type == "file") {
+      const auto file = read_entry(entry);
+      files[file.name] = file;
+    }
+  }
+}
+
 }  // namespace
 
 bool is_hex(std::string_view text, std::size_t digits) {
@@ -159,15 +203,17 @@ hub_client::hub_client(hub_settings settings, std::string model)
 }
 
 std::string hub_client::resolve(const std::string& revision) const {
-  std::string body;
-  get(fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, model_, escape(revision)), 0,
-      append_to(body));
-  simdjson::dom::parser parser;
-  std::string_view commit;
-  if (parser.parse(body)["sha"].get(commit) != simdjson::SUCCESS || !is_hex(commit, 40)) {
-    refuse_malformed();
-  }
-  return std::string(commit);
+  return ask_patiently([&] {
+    std::string body;
+    get(fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, model_, escape(revision)),
+        0, append_to(body));
+    simdjson::dom::parser parser;
+    std::string_view commit;
+    if (parser.parse(body)["sha"].get(commit) != simdjson::SUCCESS || !is_hex(commit, 40)) {
+      refuse_malformed();
+    }
+    return std::string(commit);
+  });
 }
 
 std::map<std::string, hub_file> hub_client::list(const std::string& commit) const {
@@ -175,19 +221,16 @@ std::map<std::string, hub_file> hub_client::list(const std::string& commit) cons
   auto url = fmt::format("{}/api/models/{}/tree/{}", settings_.endpoint, model_, commit);
   const auto first_url = url;
   for (int page = 0; page < max_listing_pages; ++page) {
-    std::string body;
-    const auto next = get(url, 0, append_to(body));
-    simdjson::dom::parser parser;
-    simdjson::dom::array entries;
-    if (parser.parse(body).get(entries) != simdjson::SUCCESS) {
-      refuse_malformed();
-    }
-    for (const auto entry : entries) {
-      if (std::string_view type; entry["type"].get(type) == simdjson::SUCCESS && type == "file") {
-        const auto file = read_entry(entry);
-        files[file.name] = file;
+    bool was_empty = false;
+    const auto next = ask_patiently([&] {
+      std::string body;
+      auto link = get(url, 0, append_to(body));
+      if (body == "[]" && !std::exchange(was_empty, true)) {  // Believed only the second time.
+        throw hub_outage("the hub lists no files");
       }
-    }
+      add_listed_files(body, files);
+      return link;
+    });
     const auto query = next.find('?');
     if (query == std::string::npos) {
       return files;
@@ -206,9 +249,11 @@ void hub_client::read(const std::string& commit, const hub_file& file, std::int6
 
 std::string hub_client::get(const std::string& url, std::int64_t offset,
                             const receiver& receive) const {
+  std::this_thread::sleep_until(quiet_until_.load());
   transfer request(settings_, url, offset, receive);
   const auto result = request.run();
   if (request.status() >= 400) {
+    hold_off(request.retry_after(), request.status());
     refuse(request.status(), request.header("X-Error-Code"));
   }
   if (result != CURLE_OK) {
@@ -218,6 +263,18 @@ std::string hub_client::get(const std::string& url, std::int64_t offset,
     refuse_malformed();
   }
   return next_page(request.header("Link"));
+}
+
+void hub_client::hold_off(std::chrono::seconds retry_after, long status) const {
+  if (retry_after > longest_retry_after) {
+    throw failure(errc::unavailable,
+                  fmt::format("the hub answers with status {}, and asks for a wait of {} s", status,
+                              retry_after.count()));
+  }
+  if (retry_after.count() > 0) {
+    log::info("the hub asks for a wait of {} s", retry_after.count());
+    quiet_until_ = std::max(quiet_until_.load(), std::chrono::steady_clock::now() + retry_after);
+  }
 }
 
 void hub_client::refuse(long status, std::string_view error_code) const {

@@ -1,6 +1,8 @@
 // The hub's HTTP interface, for one model.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -26,7 +28,8 @@ struct hub_file {
 };
 
 /// Calls block, and may come from several threads. They throw `hub_outage`, or `failure` if the
-/// hub refuses. The token goes to the endpoint alone, not to where that redirects.
+/// hub refuses. After a `Retry-After`, every call waits that long. The token goes to the endpoint
+/// alone, not to where that redirects.
 class hub_client {
 public:
   /// Gets bytes and their offset in the file. What it throws ends the transfer.
@@ -34,7 +37,7 @@ public:
 
   hub_client(hub_settings settings, std::string model);
 
-  /// The commit that a branch or tag stands for.
+  /// The commit that a branch or tag stands for. This and `list` try each request four times.
   std::string resolve(const std::string& revision) const;
 
   /// The files at the top of the model, by name.
@@ -47,10 +50,12 @@ public:
 private:
   /// Returns the URL of the next page, or nothing.
   std::string get(const std::string& url, std::int64_t offset, const receiver& receive) const;
+  void hold_off(std::chrono::seconds retry_after, long status) const;
   [[noreturn]] void refuse(long status, std::string_view error_code) const;
 
   hub_settings settings_;
   std::string model_;
+  mutable std::atomic<std::chrono::steady_clock::time_point> quiet_until_{};
 };
 
 bool is_hex(std::string_view text, std::size_t digits);

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
-#include <chrono>
 #include <set>
-#include <thread>
 
 #include <fmt/core.h>
 #include <simdjson.h>
@@ -21,8 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr auto index_file = "model.safetensors.index.json";
 constexpr auto single_file = "model.safetensors";
-constexpr int max_retries = 3;
-constexpr std::chrono::milliseconds first_pause{250};
 
 /// Whether every part between slashes is fit for a URL and a path.
 bool has_plain_parts(std::string_view name) {
@@ -138,20 +134,6 @@ private:
   bool show_progress_;
 };
 
-/// Returns what `ask` does, and bears with `retries` outages.
-template <class Ask>
-auto ask_patiently(int retries, Ask ask) {
-  for (auto pause = first_pause; retries > 0; --retries, pause *= 2) {
-    try {
-      return ask();
-    } catch (const hub_outage& outage) {
-      log::info("{}; trying again", outage.what());
-      std::this_thread::sleep_for(pause);
-    }
-  }
-  return ask();
-}
-
 /// Asks the hub, and has `fetch` fill the snapshot. If that fails, one that the cache has will do.
 template <class Fetch>
 fs::path find_snapshot(const std::string& model, const std::string& revision, bool with_weights,
@@ -166,9 +148,7 @@ fs::path find_snapshot(const std::string& model, const std::string& revision, bo
       throw failure(errc::invalid_model, fmt::format("HF_HUB_OFFLINE is set, and it is not in {}",
                                                      settings.cache.string()));
     }
-    const auto snapshot = ask_patiently(cached ? 0 : max_retries, [&] {
-      return hub_snapshot(settings, model, revision, options.engine.show_progress);
-    });
+    const hub_snapshot snapshot(settings, model, revision, options.engine.show_progress);
     try {
       fetch(snapshot);
     } catch (const std::exception&) {
@@ -187,7 +167,8 @@ fs::path find_snapshot(const std::string& model, const std::string& revision, bo
           errc::invalid_model,
           fmt::format("{} (a name on the hub, since no folder has it): {}", model, cause.what()));
     }
-    log::warning("using the cached copy of {}, since {}", model, cause.what());
+    log::warning("using the cached copy of {} at commit {}, since {}", model,
+                 cached->filename().string(), cause.what());
     return *cached;
   }
 }

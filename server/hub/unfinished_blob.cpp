@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cerrno>
+#include <fstream>
 #include <system_error>
 
 #include <fcntl.h>
@@ -31,17 +32,10 @@ void open_file::check(bool succeeded) const {
 }
 
 void open_file::lock() const {
-  // Some network file systems have no locks; the hash still guards the file there.
   if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     log::info("waiting for another download, which holds {}", path_.string());
     check(flock(descriptor_, LOCK_EX) == 0);
   }
-}
-
-std::size_t open_file::read(std::int64_t offset, std::string& buffer) const {
-  const auto size = pread(descriptor_, buffer.data(), buffer.size(), offset);
-  check(size >= 0);
-  return size;
 }
 
 void open_file::append(std::string_view bytes) const {
@@ -64,11 +58,15 @@ void open_file::rename(const std::filesystem::path& target) const {
 unfinished_blob::unfinished_blob(const std::filesystem::path& path, const hub_file& file)
     : file_(path), expected_(file), hash_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
   restart_hash();
+}
+
+void unfinished_blob::copy_from(const std::filesystem::path& other) {
+  std::ifstream source(other, std::ios::binary);
   std::string buffer(std::size_t{1} << 20U, '\0');
-  while (const auto size = file_.read(size_, buffer)) {
-    add_to_hash({buffer.data(), size});
+  while (const auto size = source.read(buffer.data(), std::ssize(buffer)).gcount()) {
+    append(std::string_view(buffer).substr(0, size));
   }
-  if (size_ > file.size) {
+  if (size_ > expected_.size) {
     clear();
   }
 }

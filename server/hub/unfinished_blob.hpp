@@ -20,13 +20,12 @@ public:
   open_file(const open_file&) = delete;
   ~open_file();
 
-  /// Waits for other processes that hold the lock. It lasts as long as this object.
+  /// Waits for other processes that hold the lock, which lasts as long as this object. On a network
+  /// file system it may exclude nobody, so it only saves work.
   void lock() const;
-  /// Returns how many bytes there were.
-  std::size_t read(std::int64_t offset, std::string& buffer) const;
   void append(std::string_view bytes) const;
   void clear() const;
-  /// Once the bytes are on the disk.
+  /// Waits until the bytes are on the disk, then renames the file.
   void rename(const std::filesystem::path& target) const;
 
 private:
@@ -36,14 +35,16 @@ private:
   int descriptor_;
 };
 
-/// Hashes the bytes as they come, starting with those that an earlier run left.
+/// A file that only this download writes, so the hash of what it appends is the file's hash.
 class unfinished_blob {
 public:
-  /// `file` outlives this.
+  /// `path` is new, and `file` outlives this.
   unfinished_blob(const std::filesystem::path& path, const hub_file& file);
 
   std::int64_t size() const { return size_; }
   void append(std::string_view bytes);
+  /// Appends what another download has received.
+  void copy_from(const std::filesystem::path& other);
   void clear();
 
   /// Gives the file its final name if its size and hash are right, and otherwise clears it.

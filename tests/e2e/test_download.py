@@ -2,12 +2,17 @@
 
 import fcntl
 import json
+import re
+import threading
+import time
+from email.utils import formatdate
 
 import pytest
 
 from support.api import assert_serves
 from support.hub import MODEL, blob_name, running_hub
 from support.servers import wait_until
+from support.stubs import build_library, preloading
 from troupe_tools import DEMO_MODEL
 
 SHARD = "model-00002-of-00002.safetensors"
@@ -85,7 +90,7 @@ def test_the_cache_serves_without_the_hub(start, refusal, hub):
     hub.status = 200
     start()
     hub.status = 503
-    assert "using the cached copy" in start().log()
+    assert re.search(f"warning: .*cached copy .*{hub.commit}.*status 503", start().log())
     hub.requests.clear()
     assert_serves(start(HF_HUB_OFFLINE="true"))
     assert hub.requests == []
@@ -181,9 +186,6 @@ def test_what_a_start_left_is_resumed(start, hub, blob, is_intact, takes_ranges,
 def test_wrong_bytes_never_get_their_name(refusal, hub, cache, blob):
     hub.send = lambda data: data[::-1]
     assert "does not have the hash" in refusal()
-    hub.send = lambda data: data
-    hub.listed_sizes[SHARD] = 1000
-    assert "longer than the hub lists" in refusal()
     assert not blob.exists()
     assert not (cache / "snapshots" / hub.commit / SHARD).is_symlink()
 
@@ -203,3 +205,69 @@ def test_another_download_of_a_file_is_awaited(start, hub, cache, blob):
         blob.write_bytes(hub.files[SHARD])
     assert_serves(server.await_ready())
     assert offsets(hub) == []
+
+
+MISHAPS = {
+    "500": (500, {}, b""),
+    "429": (429, {}, b""),
+    "reset": (0, {}, b""),
+    "short body": (200, {}, b"[]"),
+    "long body": (200, {}, b"<html>" * 1000),
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_one_error_at_each_request_does_not_bring_the_old_commit(start, hub, cache, mishap):
+    start()
+    hub.commit = "b" * 40
+    hub.files["config.json"] += b"\n"
+    hub.requests.clear()
+
+    def at_first_try(request):
+        is_first = sum(each.path == request.path for each in hub.requests) == 1
+        return MISHAPS[mishap] if is_first else None
+
+    hub.mishap = at_first_try
+    assert "cached copy" not in start().log()
+    assert (cache / "refs/main").read_text() == hub.commit
+
+
+@pytest.mark.parametrize(("route", "as_date"), [("/revision/", True), ("/storage/", False)])
+def test_retry_after_is_honoured(start, hub, route, as_date):
+    times = []
+
+    def limit_rate(request):
+        if route in request.path and not request.path.endswith(SHARD):
+            times.append(time.monotonic())
+            if len(times) == 1:
+                return (
+                    429,
+                    {"Retry-After": formatdate(time.time() + 3, usegmt=True) if as_date else "2"},
+                    b"",
+                )
+        return None
+
+    hub.mishap = limit_rate
+    start()
+    assert times[1] - times[0] >= 2
+
+
+def test_a_wait_of_hours_is_refused_at_once(refusal, hub):
+    hub.mishap = lambda request: (429, {"Retry-After": "7200"}, b"")
+    assert "7200 s" in refusal()
+
+
+def test_downloads_that_no_lock_keeps_apart_do_not_mix(start, hub, cache, blob, tmp_path):
+    stub = build_library(tmp_path / "stub.so", "int flock(int file, int how) { return 0; }")
+    both_have_asked = threading.Barrier(2, timeout=60)
+
+    def hold_until_both_write(request):
+        if request.path == f"/storage/{SHARD}" and len(offsets(hub)) <= 2:
+            both_have_asked.wait()
+
+    hub.mishap = hold_until_both_write
+    servers = [start(ready=False, **preloading(stub)) for _ in range(2)]
+    for server in servers:
+        assert_serves(server.await_ready())
+    assert blob.read_bytes() == hub.files[SHARD]
+    assert list(cache.glob("blobs/*.incomplete")) == []

@@ -64,6 +64,11 @@ def test_a_truncated_file(launch, model, name, size):
     assert_refuses(launch(model=model, ready=False), name)
 
 
+def test_a_shard_that_is_too_long(launch, model):
+    (model / SHARD).write_bytes((model / SHARD).read_bytes() + b"\0")
+    assert_refuses(launch(model=model, ready=False), f"{SHARD} .* after its last tensor")
+
+
 def test_a_git_lfs_pointer_in_place_of_a_shard(launch, model):
     (model / SHARD).write_text("version https://git-lfs.github.com/spec/v1\nsize 4238744\n")
     assert_refuses(launch(model=model, ready=False), SHARD)

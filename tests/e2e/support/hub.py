@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 MODEL = "org/demo"
 PAGE_ENTRIES = 4
+Reply = tuple[int, dict[str, str], bytes]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Hub:
         self.listed_sizes: dict[str, int] = {}
         # What is sent of a large file, after a header that promises the true bytes.
         self.send: Callable[[bytes], bytes] = lambda data: data
+        # May return a reply in place of the right one. With the status 0, the hub hangs up.
+        self.mishap: Callable[[Request], Reply | None] = lambda request: None
         self.requests: list[Request] = []
         self.url = self.storage_url = ""
 
@@ -55,7 +58,7 @@ class Hub:
         pointer = {"oid": "0" * 40, "lfs": content} if is_large(name) else {}
         return {"type": "file", "path": name, **content, **pointer}
 
-    def answer(self, request: Request) -> tuple[int, dict[str, str], bytes]:
+    def answer(self, request: Request) -> Reply:
         url = urlsplit(request.path)
         route, _, name = map(unquote, url.path.rpartition("/"))
         if self.status != 200:
@@ -92,7 +95,9 @@ def listen(hub: Hub) -> Iterator[str]:
             hub.requests.append(
                 request := Request(self.path, offset, self.headers["Authorization"])
             )
-            status, headers, body = hub.answer(request)
+            status, headers, body = hub.mishap(request) or hub.answer(request)
+            if status == 0:
+                return
             self.send_response(status)
             for key, value in (headers | {"Content-Length": str(len(body))}).items():
                 self.send_header(key, value)
