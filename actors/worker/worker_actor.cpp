@@ -22,8 +22,9 @@ public:
         [this](load_model) {
           return answer([&] {
             TROUPE_ENSURE(settings_.has_value());
-            worker_.emplace(site_, *settings_, read_model_config(site_.model_path), make_exchange(),
-                            make_wake_up());
+            worker_ = std::make_shared<worker::device_worker>(site_, *settings_,
+                                                              read_model_config(site_.model_path),
+                                                              make_exchange(), make_wake_up());
             return worker_->report();
           });
         },
@@ -81,7 +82,7 @@ private:
     }
   }
 
-  /// Results go out as soon as they exist: on a CPU that is before the next batch is read.
+  /// Does `action`, then sends the results of all steps that have finished.
   template <class Action>
   void step(const Action& action) {
     try {
@@ -92,6 +93,9 @@ private:
         }
       }
     } catch (const std::exception& thrown) {
+      // Closing the device may wait for ever on other ranks. CAF destroys an attached functor only
+      // after it has told the monitors, who then end this process.
+      self_->attach_functor([device = worker_] {});
       self_->quit(to_caf_error(to_error(thrown)));
     }
   }
@@ -100,7 +104,7 @@ private:
   worker_site site_;
   std::optional<worker_settings> settings_;
   peer_exchange peers_;
-  std::optional<worker::device_worker> worker_;
+  std::shared_ptr<worker::device_worker> worker_;
   step_result_sink sink_;
 };
 
