@@ -36,7 +36,7 @@ struct model_info {
 struct get_health {};
 
 struct engine_health {
-  bool serving = false;  ///< False while it starts, and while its workers restart.
+  bool serving = false;  ///< False while it starts, its workers restart, or a GPU is stuck.
   std::int64_t restarts = 0;
 };
 

@@ -1,6 +1,11 @@
-troupe_add_module(engine PUBLIC troupe::protocol troupe::config
-                  PRIVATE troupe::tokenizer troupe::scheduler troupe::cache_manager troupe::worker
-                          CAF::io CAF::openssl OpenSSL::SSL)
+# The supervisor's rules need no CAF, and the simulation links them alone.
+troupe_add_module(supervision SOURCES supervisor.cpp PUBLIC troupe::config)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/supervisor.cpp$")
+troupe_add_module(engine SOURCES ${sources} PUBLIC troupe::protocol troupe::config
+                  PRIVATE troupe::supervision troupe::tokenizer troupe::scheduler troupe::cache_manager
+                          troupe::worker CAF::io CAF::openssl OpenSSL::SSL)
 
 set(agreed_sources "")
 foreach(folder protocol config kernels actors/worker)

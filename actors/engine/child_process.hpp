@@ -12,9 +12,10 @@ namespace troupe::engine {
 /// A program that this process started, and that does not outlive this object.
 class child_process {
 public:
-  /// `arguments[0]` is looked up in PATH. The child gets this process's environment after
-  /// `variables` ("NAME=value"), and no open file but the standard three. It is in a process group
-  /// of its own, so that a Ctrl-C reaches only the parent, which may want to drain first.
+  /// `arguments[0]` is looked up in PATH. The child gets this process's environment, which
+  /// `variables` ("NAME=value") override, and no open file but the standard three. It is in a
+  /// process group of its own, so that a Ctrl-C reaches only the parent, which may want to drain
+  /// first.
   child_process(std::vector<std::string> arguments, std::vector<std::string> variables);
   child_process(const child_process&) = delete;
   child_process& operator=(const child_process&) = delete;

@@ -5,6 +5,14 @@
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::engine {
+namespace {
+
+std::string describe(const pool_opened& pool) {
+  return fmt::format("a pool of {} holds a sequence of {} tokens",
+                     format_byte_size(pool.pool_bytes), pool.max_sequence_tokens);
+}
+
+}  // namespace
 
 std::int32_t wanted_context_length(const engine_options& options, const model_config& model) {
   const auto wanted = options.context_length.value_or(model.max_context);
@@ -21,8 +29,7 @@ std::int32_t served_context_length(const engine_options& options, const model_co
   if (wanted <= pool.max_sequence_tokens) {
     return wanted;
   }
-  const auto limit = fmt::format("a pool of {} holds a sequence of {} tokens",
-                                 format_byte_size(pool.pool_bytes), pool.max_sequence_tokens);
+  const auto limit = describe(pool);
   if (options.context_length) {
     throw failure(
         errc::invalid_options,
@@ -30,6 +37,19 @@ std::int32_t served_context_length(const engine_options& options, const model_co
   }
   log::info("the context length is {} instead of the model's {}: {}", pool.max_sequence_tokens,
             wanted, limit);
+  return pool.max_sequence_tokens;
+}
+
+std::int32_t context_length_after_restart(std::int32_t first_length, const pool_opened& pool) {
+  constexpr std::int32_t ordinary_chat_tokens = 2048;
+  if (first_length <= pool.max_sequence_tokens) {
+    return first_length;
+  }
+  if (pool.max_sequence_tokens < std::min(first_length, ordinary_chat_tokens)) {
+    throw failure(errc::out_of_memory, "too little memory is free: " + describe(pool));
+  }
+  log::warning("the context length is {} instead of {} until the next restart: {}",
+               pool.max_sequence_tokens, first_length, describe(pool));
   return pool.max_sequence_tokens;
 }
 

@@ -14,4 +14,8 @@ std::int32_t wanted_context_length(const engine_options& options, const model_co
 std::int32_t served_context_length(const engine_options& options, const model_config& model,
                                    const pool_opened& pool);
 
+/// The length that a later pool holds, up to that of the first. Throws if that is too little for
+/// an ordinary chat.
+std::int32_t context_length_after_restart(std::int32_t first_length, const pool_opened& pool);
+
 }  // namespace troupe::engine

@@ -1,6 +1,7 @@
 #include "troupe/actors/engine/rank_plan.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <set>
 
 #include <fmt/core.h>
@@ -64,11 +65,15 @@ std::vector<std::string> command_of_rank(const engine_options& options, std::int
 
 std::vector<std::string> environment_of_rank(const engine_options& options, std::int32_t rank) {
   const std::set distinct(options.gpu_ids.begin(), options.gpu_ids.end());
-  if (distinct.size() == options.gpu_ids.size()) {
-    return {};
+  if (distinct.size() < options.gpu_ids.size()) {
+    // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+    return {fmt::format("NCCL_HOSTID=troupe-{}", rank), "NCCL_SOCKET_IFNAME=lo",
+            "NCCL_IB_DISABLE=1"};
   }
-  // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-  return {fmt::format("NCCL_HOSTID=troupe-{}", rank), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"};
+  if (options.remote_workers == 0 && std::getenv("NCCL_SOCKET_IFNAME") == nullptr) {
+    return {"NCCL_SOCKET_IFNAME=lo"};  // By itself NCCL listens on an outside interface.
+  }
+  return {};
 }
 
 }  // namespace troupe::engine

@@ -1,24 +1,19 @@
 #pragma once
 
-#include <chrono>
-
-#include "troupe/config/engine_options.hpp"
-#include "troupe/protocol/inner/actors.hpp"
+#include "troupe/actors/engine/supervisor_actor.hpp"
 
 namespace troupe::engine {
 
 struct group_terms {
+  std::int64_t generation = 0;
   std::int32_t max_context = 0;
-  std::string stamp;  ///< Of the checkpoint when the engine started. No other is loaded.
-  std::chrono::seconds delay{0};       ///< Before the workers are started.
-  std::chrono::seconds load_limit{0};  ///< For a restart, from when all have joined.
+  std::string fingerprint;  ///< Of the model that remote workers must have.
 };
 
-/// One generation of an engine's workers, which live and die together. The group starts them or
-/// lets them join, and carries their all-gathers. When one ends, falls silent, or leaves
-/// `scheduler` without a step for too long, the group stops the rest and quits with
-/// `errc::worker_failed`. Its processes are gone by the time that its monitors hear of it.
+/// One generation of an engine's workers. The group starts them or lets them join, and carries
+/// their all-gathers and heartbeats. When one ends, it tells `supervisor`, stops the rest and
+/// quits. Its processes are gone by the time that its monitors hear of it.
 worker_group_actor spawn_worker_group(caf::actor_system& system, const engine_options& options,
-                                      const group_terms& terms, const scheduler_actor& scheduler);
+                                      const group_terms& terms, const supervisor_actor& supervisor);
 
 }  // namespace troupe::engine

@@ -26,7 +26,7 @@ endif()
 
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/troupe)
 install(DIRECTORY protocol DESTINATION ${headers} FILES_MATCHING PATTERN *.hpp PATTERN inner EXCLUDE)
-install(FILES config/engine_options.hpp config/worker_site.hpp DESTINATION ${headers}/config)
+install(FILES config/engine_options.hpp DESTINATION ${headers}/config)
 install(FILES actors/engine/spawn.hpp actors/engine/worker_processes.hpp
         DESTINATION ${headers}/actors/engine)
 install(DIRECTORY config/models DESTINATION ${CMAKE_INSTALL_DATADIR}/troupe)

@@ -9,9 +9,10 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "troupe/actors/engine/joining.hpp"
 #include "troupe/actors/engine/settle_device.hpp"
-#include "troupe/actors/engine/worker_processes.hpp"
 #include "troupe/config/model_config.hpp"
+#include "troupe/config/support/standard_error.hpp"
 
 namespace troupe::server {
 namespace {
@@ -36,7 +37,7 @@ void serve_one_group(caf::actor_system& system, const worker_options& options) {
   }
 }
 
-/// Not at once: CAF's network thread still runs, and aborts the process if it loses its files.
+/// Closing them at once would make CAF's network thread abort the process.
 void close_files_on_exec() {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     if (const int file = std::stoi(entry.path().filename()); file > STDERR_FILENO) {
@@ -59,12 +60,15 @@ void run_worker(const worker_options& options, char** arguments) {
   prctl(PR_SET_NAME, "troupe-worker");
   if (options.rank) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);  // Reaches a frozen process too.
+    // A service manager signals every process, and the server needs this one to drain.
+    std::signal(SIGTERM, SIG_IGN);
+    std::signal(SIGINT, SIG_IGN);
   }
   read_model_config(options.site.model_path);  // A wrong path shows before the wait for a server.
   caf::actor_system_config config;
   register_types(config);
   compat::use_sleeping_scheduler(config, 1);
-  enable_joining(config, options.tls);
+  enable_links(config, options.tls, /*between_hosts=*/!options.rank);
   caf::actor_system system(config);  // Never destroyed: that would wait for a stuck worker.
   try {
     serve_one_group(system, options);
@@ -76,6 +80,7 @@ void run_worker(const worker_options& options, char** arguments) {
     std::_Exit(EXIT_SUCCESS);
   }
   log::warning("the server's group of workers has ended; starting again");
+  standard_error::flush(std::chrono::seconds(1));
   close_files_on_exec();
   execv(this_program, arguments);
   std::_Exit(EXIT_FAILURE);

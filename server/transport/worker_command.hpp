@@ -8,7 +8,7 @@ namespace troupe::server {
 void place_workers(server_options& options);
 
 /// `troupe worker`: serves one generation of a server's workers, then ends this process or starts
-/// it anew with `arguments`. A device that has failed, or waits for a dead rank, allows no less.
+/// it anew with `arguments`. Only a new process can use a device that has failed.
 [[noreturn]] void run_worker(const worker_options& options, char** arguments);
 
 }  // namespace troupe::server

@@ -1,16 +1,19 @@
 """Workers that die or freeze are replaced, and their requests carry on."""
 
 import os
+import re
 import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from support.api import exchange
 from support.load import unanswered
 from support.servers import assert_clean, wait_until
+from support.stubs import build_library, preloading
 from support.workers import (
     SENTENCE,
     answer,
@@ -24,6 +27,7 @@ from support.workers import (
 from troupe_tools import DEMO_MODEL
 from troupe_tools.client import ApiError, generate_body
 
+SHARD = "model-00002-of-00002.safetensors"
 NOTICED_WITHIN = 10
 # With these, HANGING takes one step of minutes, as if its device had hung.
 WATCHED = (
@@ -165,17 +169,130 @@ def test_a_hung_device_in_the_servers_own_process_ends_it(launch):
     assert "watchdog-timeout" in server.log()
 
 
-def test_a_restart_waits_for_the_weights_that_it_had(launch, tmp_path):
-    model = shutil.copytree(DEMO_MODEL, tmp_path / "model")
+@pytest.fixture
+def model(tmp_path):
+    return shutil.copytree(DEMO_MODEL, tmp_path / "model")
+
+
+def flip_a_bit(file):
+    """In place, and with the modification time put back."""
+    times = file.stat()
+    data = bytearray(file.read_bytes())
+    data[data.index(b"e-0") + 3 if file.name == "config.json" else len(data) // 3] ^= 1
+    file.write_bytes(data)
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+@pytest.mark.parametrize("name", [SHARD, "config.json"])
+def test_a_restart_waits_for_the_model_that_it_had(launch, model, name):
     server = launch("--separate-worker", model=model)
-    shard = model / "model-00002-of-00002.safetensors"
-    original = shard.rename(tmp_path / "original")
-    shard.write_bytes(original.read_bytes()[:-2] + b"\x00\x3f")
+    flip_a_bit(model / name)
     os.kill(workers_of(server)[0], signal.SIGKILL)
-    wait_until(lambda: "has changed since the start" in server.log(), "the change is noticed")
+    wait_until(lambda: f"{name} has changed since the start" in server.log(), "it is noticed")
     assert not is_healthy(server)
-    original.replace(shard)
+    flip_a_bit(model / name)
     assert answer(server) == SENTENCE
+
+
+def test_a_restart_takes_touched_copied_and_stray_files(launch, model):
+    server = launch("--separate-worker", model=model)
+    (model / "model-00001-of-00002.safetensors").touch()
+    for name in (SHARD, "config.json", "model.safetensors.index.json"):
+        shutil.copy(model / name, model / "copy").replace(model / name)
+    for name in ("model.safetensors", "model.safetensors.sha256", "old.safetensors"):
+        (model / name).write_text("stray")
+    strike(server, signal.SIGKILL)
+    assert answer(server) == SENTENCE
+    assert server.log().count("restarting the workers") == 1
+
+
+FREE_MEMORY_STUB = """
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+void* fopen64(const char* path, const char* mode) {
+  void* (*real)(const char*, const char*) = dlsym(RTLD_NEXT, "fopen64");
+  return real(strcmp(path, "/proc/meminfo") == 0 ? getenv("STUB_MEMINFO") : path, mode);
+}
+"""
+
+
+@pytest.mark.parametrize("pool", [None, "128MiB"])
+def test_a_restart_serves_from_a_smaller_pool(launch, tmp_path, pool):
+    def set_free_mebibytes(count):
+        (tmp_path / "meminfo").write_text(f"MemTotal: 8000000 kB\nMemAvailable: {count << 10} kB\n")
+
+    def context_length():
+        with pytest.raises(ApiError) as refusal:
+            server.generate([5], 40000)
+        return int(re.search(r"context length \D*(\d+)", str(refusal.value))[1])
+
+    set_free_mebibytes(1024)
+    env = preloading(build_library(tmp_path / "stub.so", FREE_MEMORY_STUB))
+    env["STUB_MEMINFO"] = str(tmp_path / "meminfo")
+    server = launch("--device", "cpu", "--separate-worker", env=env, pool=pool)
+    first_length = context_length()
+    set_free_mebibytes(100)
+    (worker,) = workers_of(server)
+    os.kill(worker, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as threads:
+        reply = threads.submit(answer, server)  # Without max_tokens, it may fill the context.
+        wait_until(lambda: server.stats()["running"] == 1, "the request has been admitted")
+        strike(server, signal.SIGKILL)
+        assert reply.result() == SENTENCE
+    assert 2048 <= context_length() < first_length
+    assert answer(server) == SENTENCE
+
+
+def test_a_suspension_exceeds_no_limit(launch):
+    """One server stops alone, as after Ctrl-Z; one with its workers; and one while it starts."""
+    flags = ("--separate-worker", "--watchdog-timeout", 6, "--worker-join-timeout", 6)
+    alone, together = (launch(*flags) for _ in range(2))
+    workers = workers_of(alone) + workers_of(together)
+    body = {"prompt": "a", "max_tokens": 200, "ignore_eos": True}
+    streams = [server.events("/v1/completions", body) for server in (alone, together)]
+    starting = launch(*flags, ready=False)
+    wait_until(lambda: workers_of(starting), "its worker has been started")
+    stopped = [starting.process.pid]
+    os.kill(stopped[0], signal.SIGSTOP)
+    for stream, pids in zip(
+        streams, ([alone.process.pid], [together.process.pid, workers[1]]), strict=True
+    ):
+        next(stream)
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        stopped += pids
+    time.sleep(8)
+    for pid in stopped:
+        os.kill(pid, signal.SIGCONT)
+    for stream in streams:
+        assert list(stream)[-1]["choices"][0]["finish_reason"] == "length"
+    for server in (alone, together, starting.await_ready()):
+        assert answer(server) == SENTENCE
+    assert workers_of(alone) + workers_of(together) == workers
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_drains(launch, how):
+    server = launch("--separate-worker", "--max-restarts", 0)
+    events = server.events(
+        "/v1/completions", {"prompt": "a", "max_tokens": 300, "ignore_eos": True}
+    )
+    next(events)
+    for pid in (*workers_of(server), server.process.pid):
+        os.kill(pid, how)
+    assert list(events)[-1]["choices"][0]["finish_reason"] == "length"
+    assert server.process.wait(20) == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, "lo"), ({"NCCL_SOCKET_IFNAME": "ib0"}, "ib0")]
+)
+def test_ranks_on_one_host_are_told_to_use_loopback(launch, monkeypatch, given, expected):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    server = launch("--tp-size", 2, "--device", "cpu", env=given)
+    variables = Path(f"/proc/{workers_of(server)[0]}/environ").read_text()
+    assert re.findall(r"NCCL_SOCKET_IFNAME=(\w*)", variables) == [expected]
 
 
 def test_a_server_with_worker_processes_always_ends(launch):

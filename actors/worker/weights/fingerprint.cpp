@@ -30,18 +30,4 @@ std::string fingerprint_of(const std::filesystem::path& folder) {
   return fmt::format("{:016x}", hash);
 }
 
-std::string stamp_of(const std::filesystem::path& folder) {
-  std::uint64_t sum = 0;  // Of hashes, since a folder has no order.
-  std::error_code ignored;
-  for (const auto& file : std::filesystem::directory_iterator(folder, ignored)) {
-    const auto name = file.path().filename().string();
-    if (name == "config.json" || name.find(".safetensors") != std::string::npos) {
-      const auto changed = file.last_write_time(ignored).time_since_epoch().count();
-      sum +=
-          kernels::hash_bytes(0, fmt::format("{} {} {}", name, file.file_size(ignored), changed));
-    }
-  }
-  return fmt::format("{:016x}", sum);
-}
-
 }  // namespace troupe::worker

@@ -5,13 +5,9 @@
 
 namespace troupe::worker {
 
-/// Tells the checkpoints of two hosts apart, without reading them whole: a hash of config.json and,
+/// Tells the models of two hosts apart, without reading them whole: a hash of config.json and,
 /// where the folder has weights, of each tensor's name, type, size and three samples of its bytes.
 /// It catches another model or fine-tune; it does not catch a flipped bit.
 std::string fingerprint_of(const std::filesystem::path& folder);
-
-/// Changes when config.json or a weights file in the folder is replaced, removed or added. It
-/// reads none of them, and means nothing on another host.
-std::string stamp_of(const std::filesystem::path& folder);
 
 }  // namespace troupe::worker

@@ -5,7 +5,6 @@
 #include <caf/io/middleman.hpp>
 #include <caf/scoped_actor.hpp>
 
-#include "troupe/actors/engine/restart_limit.hpp"
 #include "troupe/actors/engine/spawn.hpp"
 #include "troupe/tests/support/model_copy.hpp"
 
@@ -193,17 +192,6 @@ BOOST_AUTO_TEST_CASE(the_handle_works_from_another_node) {
 }
 
 BOOST_AUTO_TEST_SUITE_END()
-
-BOOST_AUTO_TEST_CASE(restarts_are_limited_within_a_window) {
-  using std::chrono::seconds;
-  engine::restart_limit limit(2, seconds(60));
-  const engine::restart_limit::time_point start;
-  BOOST_TEST(limit.admit(start));
-  BOOST_TEST(limit.admit(start + seconds(30)));
-  BOOST_TEST(!limit.admit(start + seconds(59)));
-  BOOST_TEST(limit.admit(start + seconds(60)));
-  BOOST_TEST(limit.total() == 3);
-}
 
 }  // namespace
 }  // namespace troupe

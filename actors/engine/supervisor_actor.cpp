@@ -1,0 +1,240 @@
+#include "troupe/actors/engine/supervisor_actor.hpp"
+
+#include "troupe/actors/engine/context_length.hpp"
+#include "troupe/actors/engine/model_watch.hpp"
+#include "troupe/actors/engine/supervisor.hpp"
+#include "troupe/actors/engine/worker_group.hpp"
+#include "troupe/actors/worker/weights/fingerprint.hpp"
+#include "troupe/config/support/byte_size.hpp"
+#include "troupe/config/support/log.hpp"
+
+namespace troupe::engine {
+namespace {
+
+using kind = event::kind;
+
+class supervisor_shell {
+public:
+  supervisor_shell(supervisor_actor::pointer self, engine_options options, model_config model,
+                   lasting_actors others)
+      : self_(self),
+        options_(std::move(options)),
+        model_(std::move(model)),
+        others_(std::move(others)),
+        rules_(options_) {
+    compat::send(self_, supervisor_actor{self_}, supervision_tick{});
+  }
+
+  supervisor_shell(const supervisor_shell&) = delete;
+  supervisor_shell& operator=(const supervisor_shell&) = delete;
+
+  ~supervisor_shell() { stop_group(); }
+
+  supervisor_actor::behavior_type make_behavior() {
+    return {
+        [this](await_ready) -> caf::result<model_info> {
+          if (first_context_length_) {
+            return info_;
+          }
+          return starting_ = self_->make_response_promise<model_info>();
+        },
+        [this](get_health) { return rules_.health(); },
+        [this](heartbeat beat) {
+          tell({kind::heartbeat, beat.generation, beat.rank});
+        },
+        [this](const group_lost& loss) { lose(loss.generation, loss.cause); },
+        [this](supervision_tick) { tick(); },
+    };
+  }
+
+private:
+  void tell(const event& news) {
+    for (const action wanted : rules_.on(news, std::chrono::steady_clock::now())) {
+      attempt(rules_.generation(), [&] { carry_out(wanted, rules_.generation()); });
+    }
+  }
+
+  void lose(std::int64_t generation, const error& cause) {
+    tell({.what = kind::lost, .generation = generation, .cause = cause});
+  }
+
+  template <class Step>
+  void attempt(std::int64_t generation, const Step& step) {
+    try {
+      step();
+    } catch (const std::exception& thrown) {
+      lose(generation, to_error(thrown));
+    }
+  }
+
+  void carry_out(action wanted, std::int64_t generation) {
+    switch (wanted) {
+      case action::check_model:
+        return watch_->begin_check();
+      case action::start_group:
+        return start_group(generation);
+      case action::load:
+        return load(generation);
+      case action::resume:
+        return resume();
+      case action::stop_group:
+        return stop_group();
+      case action::pause:
+        return pause(generation);
+      case action::fail:
+        return self_->quit(to_caf_error(rules_.cause()));
+    }
+  }
+
+  void tick() {
+    tell({kind::tick});
+    const auto generation = rules_.generation();
+    attempt(generation, [&] {
+      if (watch_ && watch_->finish_check()) {
+        tell({kind::checked, generation});
+      }
+    });
+    compat::request(self_, others_.scheduler, get_stats{})
+        .then(
+            [this, generation](const engine_stats& stats) {
+              tell({.what = kind::progress,
+                    .generation = generation,
+                    .steps = stats.steps,
+                    .awaiting_step = stats.steps_in_flight > 0});
+            },
+            [](const caf::error& /*the pool is not open yet*/) {});
+    compat::send_after(self_, supervisor_actor{self_}, supervisor::tick_interval,
+                       supervision_tick{});
+  }
+
+  void start_group(std::int64_t generation) {
+    if (generation == 1) {
+      terms_.max_context = wanted_context_length(options_, model_);
+      if (options_.remote_workers > 0) {
+        terms_.fingerprint = worker::fingerprint_of(options_.model_path);
+      }
+      if (options_.has_worker_processes() && options_.max_restarts > 0) {
+        watch_.emplace(options_.model_path,
+                       options_.local_workers() > 0 && options_.load_format != load_format::dummy);
+      }
+    }
+    terms_.generation = generation;
+    group_ = spawn_worker_group(self_->home_system(), options_, terms_, supervisor_actor{self_});
+    monitors_.watch(self_, group_, [this, generation](const caf::error& cause) {
+      lose(generation, from_caf_error(cause));
+      tell({kind::gone, generation});
+    });
+    compat::request(self_, group_, form_group{})
+        .then(
+            [this, generation](worker_list& workers) {
+              workers_ = std::move(workers);
+              tell({kind::joined, generation});
+            },
+            [](const caf::error& /*the group reports the cause*/) {});
+  }
+
+  void stop_group() {
+    workers_.clear();
+    if (group_) {
+      caf::anon_send_exit(std::exchange(group_, nullptr), caf::exit_reason::user_shutdown);
+    }
+  }
+
+  void load(std::int64_t generation) {
+    compat::request(self_, others_.cache_manager, open_pool{}, std::exchange(workers_, {}),
+                    step_result_sink{others_.scheduler})
+        .then(
+            [this, generation](const pool_opened& pool) {
+              attempt(generation, [&] { open_tokenizer_for(pool, generation); });
+            },
+            [this, generation](const caf::error& carrier) {
+              // A worker that is unavailable has died, and its group reports that with its name.
+              if (const auto cause = from_caf_error(carrier); cause.code != errc::unavailable) {
+                lose(generation, cause);
+              }
+            });
+  }
+
+  void open_tokenizer_for(const pool_opened& pool, std::int64_t generation) {
+    if (first_context_length_) {
+      watch_->ensure_untouched_since_check();
+    }
+    const auto context_length = first_context_length_
+                                    ? context_length_after_restart(*first_context_length_, pool)
+                                    : served_context_length(options_, model_, pool);
+    compat::request(self_, others_.tokenizer, open_tokenizer{context_length})
+        .then(
+            [this, pool, context_length, generation](const tokenizer_opened& tokenizer) {
+              info_ = {.model_type = model_.model_type,
+                       .architectures = model_.architectures,
+                       .device = pool.worker.device,
+                       .device_name = pool.worker.device_name,
+                       .vocab_size = model_.vocab_size,
+                       .context_length = context_length,
+                       .has_tokenizer = tokenizer.has_vocabulary,
+                       .stop_tokens = tokenizer.stop_tokens,
+                       .default_sampling = model_.default_sampling,
+                       .geometry = pool.worker.geometry,
+                       .pool_bytes = pool.pool_bytes,
+                       .chunked_prefill_size = options_.step_tokens()};
+              tell({kind::pool_ready, generation});
+            },
+            [this, generation](const caf::error& cause) {
+              lose(generation, from_caf_error(cause));
+            });
+  }
+
+  void resume() {
+    if (first_context_length_) {
+      log::info("the workers are back, with a pool of {}", format_byte_size(info_.pool_bytes));
+      compat::send(self_, others_.scheduler, resume_steps{info_.context_length});
+      return;
+    }
+    log::info("{} on {}: a pool of {} ({} a token, {} a state), context length {}",
+              info_.model_type, info_.device_name, format_byte_size(info_.pool_bytes),
+              format_byte_size(info_.geometry.token_bytes),
+              format_byte_size(info_.geometry.state_bytes), info_.context_length);
+    first_context_length_ = info_.context_length;
+    // Where every rank is remote, the first ones chose the device. Later ones keep it.
+    options_.device = info_.device == "cpu" ? device_kind::cpu : device_kind::cuda;
+    if (starting_.pending()) {
+      starting_.deliver(info_);
+    }
+  }
+
+  void pause(std::int64_t generation) {
+    log::error("{}; restarting the workers with an empty cache (restart {})",
+               rules_.cause().message, rules_.health().restarts);
+    compat::request(self_, others_.scheduler, pause_steps{})
+        .then(
+            [this, generation](steps_paused) {
+              tell({kind::paused, generation});
+            },
+            [this](const caf::error& cause) { self_->quit(cause); });
+  }
+
+  supervisor_actor::pointer self_;
+  engine_options options_;
+  model_config model_;
+  lasting_actors others_;
+  supervisor rules_;
+  compat::monitors monitors_;
+
+  std::optional<model_watch> watch_;  ///< Set if the workers can be restarted.
+  group_terms terms_;
+  worker_group_actor group_;
+  worker_list workers_;  ///< From when they have joined until they load.
+
+  caf::typed_response_promise<model_info> starting_;
+  std::optional<std::int32_t> first_context_length_;  ///< Set once the engine has served.
+  model_info info_;                                   ///< With the latest pool.
+};
+
+}  // namespace
+
+supervisor_actor spawn_supervisor(caf::actor_system& system, const engine_options& options,
+                                  const model_config& model, const lasting_actors& others) {
+  return compat::spawn<supervisor_actor, supervisor_shell>(system, options, model, others);
+}
+
+}  // namespace troupe::engine
