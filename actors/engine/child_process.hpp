@@ -28,8 +28,8 @@ public:
 private:
   pid_t pid_ = 0;
   std::optional<std::string> ending_;
-  /// A child's parent-death signal follows the thread that started it, so that thread lives as long
-  /// as this object.
+  /// Starts the child, then idles. Linux sends the child's parent-death signal when this thread
+  /// ends, not the process, so it must live as long as this object.
   std::jthread parent_;
 };
 

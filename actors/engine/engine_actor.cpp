@@ -63,7 +63,7 @@ public:
   }
 
 private:
-  /// Also while workers restart: requests then wait in the queue.
+  /// Stays true while the workers restart: requests then wait in the queue.
   bool is_open() const { return has_started_ && !stopped_by_; }
 
   template <class Reply, class Handle, class... Elements>

@@ -204,8 +204,8 @@ private:
 worker_group_actor spawn_worker_group(caf::actor_system& system, const engine_options& options,
                                       const group_terms& terms,
                                       const supervisor_actor& supervisor) {
-  // Not detached, although it blocks briefly on ports and processes: CAF's network module may keep
-  // a reference past its end, and a system waits until a detached actor has none.
+  // It blocks briefly on ports and processes, but must not be detached. CAF's network module may
+  // hold a reference to it for good, and the actor system's destructor would wait for that.
   return compat::spawn<worker_group_actor, group_shell>(system, options, terms, supervisor);
 }
 

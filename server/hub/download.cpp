@@ -43,7 +43,7 @@ void check_listing(const hub_file& file) {
   }
 }
 
-/// What the threads share.
+/// Fetches a list of files with several threads. The first failure stops them all.
 class downloads {
 public:
   downloads(const download_job& job, const std::vector<hub_file>& files, std::int64_t bytes)

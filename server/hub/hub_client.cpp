@@ -108,7 +108,7 @@ private:
       self.receive_((self.status() == 206 ? self.offset_ : 0) + self.received_, {data, size});
       self.received_ += static_cast<std::int64_t>(size);
       return size;
-    } catch (...) {  // It must not pass through libcurl.
+    } catch (...) {  // An exception must not unwind through libcurl.
       self.thrown_ = std::current_exception();
       return 0;
     }

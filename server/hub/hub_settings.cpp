@@ -22,7 +22,7 @@ std::string first_of(const environment& variables, std::initializer_list<const c
   return {};
 }
 
-/// The first variable that is set, with its path below it. A leading "~/" is the home folder.
+/// Each place is a variable and a path below its value. Takes the first whose variable is set.
 fs::path first_path(const environment& variables,
                     std::initializer_list<std::pair<const char*, const char*>> places) {
   for (const auto& [name, below] : places) {
@@ -39,7 +39,7 @@ fs::path first_path(const environment& variables,
 /// Only the first word counts, so a token cannot add a line to a request.
 std::string read_token(const environment& variables) {
   std::string token;
-  std::istringstream(first_of(variables, {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})) >> token;
+  std::istringstream(first_of(variables, {"HF_TOKEN"})) >> token;
   if (token.empty()) {
     std::ifstream(first_path(variables, {{"HF_TOKEN_PATH", ""},
                                          {"HF_HOME", "token"},
@@ -59,20 +59,18 @@ bool is_on(std::string setting) {
 }  // namespace
 
 hub_settings read_hub_settings(const environment& variables, const std::string& download_dir) {
-  hub_settings settings{
-      .endpoint = first_of(variables, {"HF_ENDPOINT"}),
-      .token = read_token(variables),
-      .certificates =
-          first_of(variables, {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}),
-      .cache = download_dir,
-      .offline = is_on(first_of(variables, {"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}))};
+  hub_settings settings{.endpoint = first_of(variables, {"HF_ENDPOINT"}),
+                        .token = read_token(variables),
+                        .certificates = first_of(
+                            variables, {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}),
+                        .cache = download_dir,
+                        .offline = is_on(first_of(variables, {"HF_HUB_OFFLINE"}))};
   settings.endpoint.resize(settings.endpoint.find_last_not_of('/') + 1);
   if (settings.endpoint.empty()) {
     settings.endpoint = "https://huggingface.co";
   }
   if (settings.cache.empty()) {
     settings.cache = first_path(variables, {{"HF_HUB_CACHE", ""},
-                                            {"HUGGINGFACE_HUB_CACHE", ""},
                                             {"HF_HOME", "hub"},
                                             {"XDG_CACHE_HOME", "huggingface/hub"},
                                             {"HOME", ".cache/huggingface/hub"}});

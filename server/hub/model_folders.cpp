@@ -52,7 +52,7 @@ public:
   fs::path folder() const { return cache_.snapshot(commit_); }
 
   /// Each stage is checked before the next, larger one.
-  void fetch_checkpoint(engine_options options) const {
+  void fetch_model(engine_options options) const {
     options.model_path = folder();
     require("config.json");
     fetch("the config", listed({"config.json", "generation_config.json"}));
@@ -134,7 +134,7 @@ private:
   bool show_progress_;
 };
 
-/// Asks the hub, and has `fetch` fill the snapshot. If that fails, one that the cache has will do.
+/// Has `fetch` fill the snapshot of the hub's commit. If that fails, it returns the cached one.
 template <class Fetch>
 fs::path find_snapshot(const std::string& model, const std::string& revision, bool with_weights,
                        const server_options& options, const environment& variables, Fetch fetch) {
@@ -153,7 +153,7 @@ fs::path find_snapshot(const std::string& model, const std::string& revision, bo
       fetch(snapshot);
     } catch (const std::exception&) {
       if (cached == snapshot.folder()) {
-        cached.reset();  // It is the one that lacks something.
+        cached.reset();  // The cached commit is this one, and it is incomplete.
       }
       throw;
     }
@@ -192,7 +192,7 @@ void find_model_folders(server_options& options, const environment& variables) {
     const bool with_weights = engine.load_format != load_format::dummy;
     engine.model_path =
         find_snapshot(engine.model_path, options.revision, with_weights, options, variables,
-                      [&](const hub_snapshot& found) { found.fetch_checkpoint(engine); });
+                      [&](const hub_snapshot& found) { found.fetch_model(engine); });
   }
 }
 

@@ -16,8 +16,7 @@ from support.stubs import build_library, preloading
 from troupe_tools import DEMO_MODEL
 
 SHARD = "model-00002-of-00002.safetensors"
-UNSET = "HF_TOKEN HUGGING_FACE_HUB_TOKEN HF_TOKEN_PATH HF_HUB_CACHE HUGGINGFACE_HUB_CACHE "
-UNSET += "HF_HUB_OFFLINE TRANSFORMERS_OFFLINE"
+UNSET = "HF_TOKEN HF_TOKEN_PATH HF_HUB_CACHE HF_HUB_OFFLINE"
 
 
 @pytest.fixture
