@@ -17,7 +17,7 @@ function(troupe_add_test name)
   add_test(NAME ${name} COMMAND ${name}_test WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 endfunction()
 
-file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt actors/*/CMakeLists.txt)
+file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt */*/CMakeLists.txt)
 list(FILTER folders EXCLUDE REGEX "/(support|embedding)/CMakeLists.txt$")
 foreach(folder IN LISTS folders)
   cmake_path(GET folder PARENT_PATH folder)
