@@ -176,7 +176,8 @@ private:
                        .default_sampling = model_.default_sampling,
                        .geometry = pool.worker.geometry,
                        .pool_bytes = pool.pool_bytes,
-                       .chunked_prefill_size = options_.step_tokens()};
+                       .chunked_prefill_size = options_.step_tokens(),
+                       .cost = pool.worker.cost};
               tell({kind::pool_ready, generation});
             },
             [this, generation](const caf::error& cause) {
