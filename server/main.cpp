@@ -38,13 +38,19 @@ std::string find_demo_model() {
 class application {
 public:
   explicit application(const server_options& options)
-      : options_(options), network_(listen_on(options.host, options.port, options.connections)) {
+      : options_(options), network_(listen_on(options)) {
     options_.port = network_->port();
     log::info("listening on {}", network_->url());
-    if (!network_->is_loopback() && options.api_key.empty()) {
+    if (!network_->is_loopback() && options.api_keys.empty()) {
       log::warning("no --api-key is set: anyone who can reach this address can use the model");
     }
-    engine_ = start_engine(options.engine, *network_);
+    if (options.has_several_keys()) {
+      log::info("{} API keys are set, each for a tenant of its own", options.api_keys.size());
+      if (options.admin_api_key.empty()) {
+        log::warning("no --admin-api-key is set: nobody can flush, abort all or read every metric");
+      }
+    }
+    engine_ = start_engine(options_for_engine(options), *network_);
     router_ = std::make_unique<router>(options_, *network_, *engine_,
                                        site{page, network_->is_loopback()});
   }

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <map>
 #include <set>
+#include <utility>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -86,11 +87,31 @@ private:
   std::map<std::string_view, const flag*> by_name_;
 };
 
+/// vLLM takes `--api-key FIRST SECOND`. But such words may also be one key that has lost its
+/// quotes, or a key and a model, and must then not become keys that are easy to guess.
+bool are_surely_keys(std::string_view earlier, std::string_view later) {
+  constexpr std::size_t shortest = 16;
+  std::error_code ignored;
+  return earlier.size() >= shortest && later.size() >= shortest &&
+         later.find('/') == std::string_view::npos && !std::filesystem::exists(later, ignored);
+}
+
 std::vector<setting> read_arguments(const std::vector<std::string_view>& arguments,
                                     const flag_index& index) {
   std::vector<setting> settings;
   for (std::size_t at = 0; at < arguments.size(); ++at) {
     const auto argument = arguments[at] == "-h" ? "--help" : arguments[at];
+    if (!argument.starts_with('-') && at > 0 && settings.back().target == index.find("api-key")) {
+      auto further = settings.back();
+      if (!are_surely_keys(std::exchange(further.value, argument), argument)) {
+        refuse(
+            fmt::format("argument {} may be another key, a part of one, or a model: repeat "
+                        "--api-key for each key, and quote a key that has spaces",
+                        at + 1));
+      }
+      settings.push_back(std::move(further));
+      continue;
+    }
     if (!argument.starts_with("--")) {
       if (at > 0 || argument.starts_with('-')) {
         // Its text is left out: it may be an API key that has lost its flag.
@@ -143,7 +164,7 @@ std::vector<setting> read_config(const std::string& path, const flag_index& inde
     if (values.size() > 1 && target->lists == list_use::refused) {
       refuse(source + " takes one value, not a list");
     }
-    if (target->lists == list_use::repeated) {
+    if (target->lists == list_use::repeated && !values.empty()) {
       for (const auto& value : values) {
         settings.push_back({target, value, source});
       }
@@ -161,6 +182,15 @@ std::vector<setting> read_environment(const environment& variables, const flag_i
     if (const auto* value = variables(variable)) {
       settings.push_back({index.find(name), value, variable});
     }
+  }
+  // A variable of its own, since the one key in TROUPE_API_KEY may have commas.
+  if (const auto* list = variables("TROUPE_API_KEYS")) {
+    std::string_view rest = list;
+    do {
+      const auto key = rest.substr(0, rest.find_first_of(",\n"));
+      settings.push_back({index.find("api-key"), std::string(key), "a key in TROUPE_API_KEYS"});
+      rest.remove_prefix(std::min(key.size() + 1, rest.size()));
+    } while (!rest.empty());
   }
   return settings;
 }
@@ -212,6 +242,17 @@ command_line parse_command_line(const std::vector<std::string_view>& arguments,
   }
   index.add(foreign);
 
+  const auto apply_source = [&](const std::vector<setting>& settings, std::string_view source) {
+    const auto& now = parsed.options.api_keys;
+    const auto before = now;
+    apply_settings(settings);
+    if (std::any_of(before.begin(), before.end(), [&](const auto& key) {
+          return std::count(now.begin(), now.end(), key) == 0;
+        })) {
+      parsed.notes.push_back(
+          fmt::format("the API keys of {} replace those given elsewhere", source));
+    }
+  };
   const auto keys = index;  // A config file cannot hold the general flags.
   std::vector<flag> general;
   general = {
@@ -220,7 +261,7 @@ command_line parse_command_line(const std::vector<std::string_view>& arguments,
       {{"config"},
        "FILE",
        "Lines of 'flag: value', which the command line overrides",
-       [&](std::string_view path) { apply_settings(read_config(std::string(path), keys)); }},
+       [&](std::string_view path) { apply_source(read_config(std::string(path), keys), path); }},
   };
   index.add(general);
 
@@ -228,9 +269,9 @@ command_line parse_command_line(const std::vector<std::string_view>& arguments,
   const auto own = std::stable_partition(settings.begin(), settings.end(), [&](const auto& each) {
     return keys.find(std::string(each.target->names.front())) == nullptr;
   });
-  const auto from_environment = read_environment(variables, keys);
-  settings.insert(own, from_environment.begin(), from_environment.end());
-  apply_settings(settings);
+  apply_settings({settings.begin(), own});
+  apply_source(read_environment(variables, keys), "the environment");
+  apply_source({own, settings.end()}, "the command line");
   if (parsed.answer.empty()) {
     check_consistency(parsed.options);
   }

@@ -62,14 +62,39 @@ flag text(name_list names, std::string value_name, std::string& target, std::str
                     [](std::string_view given) { return std::string(given); });
 }
 
+/// A header loses the white space around it, so a key could never match with any.
+std::string parse_key(std::string_view given) {
+  constexpr std::string_view spaces = " \t\r\n";
+  given.remove_prefix(std::min(given.find_first_not_of(spaces), given.size()));
+  given = given.substr(0, given.find_last_not_of(spaces) + 1);
+  // An unset shell variable must not leave the server open.
+  if (given.empty()) {
+    throw failure(errc::invalid_options, "must not be empty");
+  }
+  if (given.find_first_of("\r\n") != std::string_view::npos) {
+    throw failure(errc::invalid_options,
+                  "has a line break; for several keys, give a list or use TROUPE_API_KEYS");
+  }
+  return std::string(given);
+}
+
 flag secret(name_list names, std::string& target, std::string_view help) {
-  return {std::move(names), "KEY", help, [&target](std::string_view given) {
-            // An unset shell variable must not leave the server open.
-            if (given.empty()) {
-              throw failure(errc::invalid_options, "must not be empty");
-            }
-            target = given;
-          }};
+  return {std::move(names), "KEY", help,
+          [&target](std::string_view given) { target = parse_key(given); }};
+}
+
+flag secrets(name_list names, std::vector<std::string>& target, std::string_view help) {
+  const auto add = [&target](std::string_view given) {
+    if (auto key = parse_key(given); std::count(target.begin(), target.end(), key) == 0) {
+      target.push_back(std::move(key));
+    }
+  };
+  return {.names = std::move(names),
+          .value_name = "KEY",
+          .help = help,
+          .set = add,
+          .lists = list_use::repeated,
+          .clear = [&target] { target.clear(); }};
 }
 
 /// Also as SGLang and vLLM take counts: 300.0, 4k for 4,000, and 4K for 4,096.
@@ -295,7 +320,9 @@ std::vector<flag> serving_flags(server_options& options) {
   return {
       text({"host"}, "ADDRESS", options.host, "The address to listen on"),
       count({"port"}, options.port, "The port; 0 picks a free one", 0, 65535),
-      secret({"api-key"}, options.api_key, "Guards the API; also TROUPE_API_KEY"),
+      secrets({"api-key"}, options.api_keys,
+              "Guards the API; repeat it to give each tenant a key. Also TROUPE_API_KEY, or "
+              "TROUPE_API_KEYS with commas"),
       secret({"admin-api-key"}, options.admin_api_key,
              "Guards flushing and aborting; also TROUPE_ADMIN_API_KEY"),
       origins({"allow-origin"}, options.allowed_origins,
@@ -329,7 +356,7 @@ std::vector<flag> limit_flags(server_options& options) {
       size({"max-header-size"}, connections.max_header_size, "A request's headers",
            std::int64_t{64} << 10),
       size({"max-buffered-size"}, connections.max_buffered_size,
-           "The bodies of all arriving and open requests"),
+           "The bodies of all arriving and open requests, and their unsent replies"),
       count({"max-json-depth"}, requests.max_json_depth, "Nesting in a request", 1, 1000),
       count({"max-batch-size"}, requests.max_batch_size,
             "Prompts times n in a request, and open responses on a WebSocket"),

@@ -18,7 +18,8 @@ struct connection_limits {
   std::int32_t max_connections = 16384;
   std::int64_t max_header_size = std::int64_t{64} << 10;
   std::int64_t max_body_size = std::int64_t{64} << 20;  ///< Of a WebSocket message too.
-  /// The bodies of all requests that are arriving or open. Small ones are never refused for it.
+  /// The bodies of arriving and open requests, and their unsent replies. Small ones are never
+  /// refused for it.
   std::int64_t max_buffered_size = std::int64_t{1} << 30;
   seconds header_timeout{30};
   seconds body_timeout{300};
@@ -45,7 +46,7 @@ struct server_options {
   std::string host = "127.0.0.1";
   std::int32_t port = 30000;
   std::string served_model_name;
-  std::string api_key;
+  std::vector<std::string> api_keys;  ///< One for each tenant; no two are the same.
   std::string admin_api_key;
   std::vector<std::string> allowed_origins;
   bool use_model_sampling_defaults = true;
@@ -57,6 +58,8 @@ struct server_options {
 
   connection_limits connections;
   request_limits requests;
+
+  bool has_several_keys() const { return api_keys.size() > 1; }
 };
 
 /// Names the running program, even after its file was replaced.

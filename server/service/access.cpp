@@ -45,11 +45,16 @@ bool equal_in_constant_time(std::string_view offered, std::string_view secret) {
   return difference == 0;
 }
 
+std::string_view without_port(std::string_view host) {
+  return host.substr(0, host.find(':'));
+}
+
 /// Whether a Host header holds something that no foreign name server can point here.
 bool is_local_name(std::string_view host) {
-  const auto name = host.substr(0, host.find(':'));
+  const auto name = without_port(host);
   return host.starts_with('[') || equal_ignoring_case(name, "localhost") ||
-         name.ends_with(".localhost") ||
+         name.ends_with(".localhost") || name == "host.docker.internal" ||
+         name == "host.containers.internal" ||
          name.find_first_not_of("0123456789.") == std::string_view::npos;
 }
 
@@ -62,18 +67,35 @@ bool is_own_origin(std::string_view origin, std::string_view host, bool on_loopb
 
 }  // namespace
 
-std::optional<api_error> check_key(const request_head& head, clearance needed,
-                                   const server_options& options) {
+caller identify(const request_head& head, const server_options& options) {
+  const auto offered = offered_key(head);
+  caller found{.is_admin = !options.admin_api_key.empty() &&
+                           equal_in_constant_time(offered, options.admin_api_key)};
+  for (std::size_t index = 0; index < options.api_keys.size(); ++index) {
+    if (equal_in_constant_time(offered, options.api_keys[index])) {
+      found.tenant = index + 1;
+    }
+  }
+  return found;
+}
+
+std::optional<api_error> check_clearance(caller sender, clearance needed,
+                                         const server_options& options) {
+  const bool is_user = sender.tenant != keyless || options.api_keys.empty();
   const bool as_admin = needed == clearance::admin && !options.admin_api_key.empty();
-  const auto& secret = as_admin ? options.admin_api_key : options.api_key;
-  if (needed == clearance::anyone || secret.empty() ||
-      equal_in_constant_time(offered_key(head), secret)) {
+  if (needed == clearance::anyone || (sender.is_admin && needed != clearance::user)) {
     return std::nullopt;
   }
-  return api_error{401,
-                   std::string("this route needs the ") + (as_admin ? "admin API" : "API") +
-                       " key, in the header 'Authorization: Bearer KEY'",
-                   "", "invalid_api_key"};
+  if (as_admin || !is_user) {
+    return api_error{401,
+                     std::string("this route needs the ") + (as_admin ? "admin API" : "API") +
+                         " key, in the header 'Authorization: Bearer KEY'",
+                     "", "invalid_api_key"};
+  }
+  if (needed == clearance::admin && options.has_several_keys()) {
+    return api_error{403, "with several API keys this takes an --admin-api-key, and none is set"};
+  }
+  return std::nullopt;
 }
 
 verdict check_origin(const request_head& head, const server_options& options, bool on_loopback) {
@@ -106,6 +128,23 @@ verdict check_origin(const request_head& head, const server_options& options, bo
     cors.emplace_back("Access-Control-Max-Age", "600");
   }
   return {.reply_headers = std::move(cors)};
+}
+
+std::optional<api_error> check_host(const request_head& head, const server_options& options) {
+  const auto host = head.header("Host");
+  const auto is_asked_for = [&](std::string_view name) {
+    return equal_ignoring_case(without_port(name), without_port(host));
+  };
+  const auto& allowed = options.allowed_origins;
+  if (head.method != "GET" || head.websocket || !head.header("Origin").empty() ||
+      is_local_name(host) || is_asked_for(options.host) ||
+      std::any_of(allowed.begin(), allowed.end(), [&](std::string_view origin) {
+        return origin == "*" || is_asked_for(origin.substr(origin.find("://") + 3));
+      })) {
+    return std::nullopt;
+  }
+  return api_error{403, "the host name " + json::excerpt(host) +
+                            " is not allowed; give its origin to --allow-origin"};
 }
 
 std::string_view chosen_subprotocol(const request_head& head) {

@@ -17,7 +17,7 @@ inline constexpr std::int64_t light_reply_entries = 4096;
 /// Gives `then` the result of `work`, or what it threw. Light work runs at once. Heavy work runs,
 /// and is destroyed, on another thread; `then` always runs on the loop.
 template <class Work, class Then>
-void compute(event_loop& loop, bool heavy, Work work, Then then) {
+void compute(event_loop& loop, tenant_id tenant, bool heavy, Work work, Then then) {
   using result = outcome<decltype(work())>;
   auto attempt = [work = std::move(work)]() mutable -> result {
     try {
@@ -31,8 +31,9 @@ void compute(event_loop& loop, bool heavy, Work work, Then then) {
     return;
   }
   const auto slot = std::make_shared<result>(error{});
-  loop.offload([slot, attempt = std::move(attempt)]() mutable { *slot = attempt(); },
-               [slot, then = std::move(then)]() mutable { then(std::move(*slot)); });
+  loop.offload(
+      tenant, [slot, attempt = std::move(attempt)]() mutable { *slot = attempt(); },
+      [slot, then = std::move(then)]() mutable { then(std::move(*slot)); });
 }
 
 }  // namespace troupe::server

@@ -14,6 +14,11 @@ constexpr seconds longest_step{20};
 
 }  // namespace
 
+void engine_monitor::start(model_info model) {
+  model_ = std::move(model);
+  poll();
+}
+
 void engine_monitor::load(reply_handler<engine_load> then) {
   engine_.stats([this, then = std::move(then)](const outcome<engine_stats>& answer) {
     if (const auto* stats = std::get_if<engine_stats>(&answer)) {
@@ -34,7 +39,7 @@ void engine_monitor::probe(std::function<void(bool)> then) {
     if (stats != nullptr && stats->running + stats->queued == 0) {
       generate_one_token();
     } else {
-      end_probe(stats != nullptr && clock::now() - last_progress_ < longest_step);
+      end_probe(stats != nullptr && loop_.now() - last_progress_ < longest_step);
     }
   });
 }
@@ -67,11 +72,26 @@ void engine_monitor::poll() {
     if (const auto* stats = std::get_if<engine_stats>(&answer)) {
       observe(*stats);
     }
+    follow_restarts();
+  });
+}
+
+void engine_monitor::follow_restarts() {
+  engine_.health([this](const outcome<engine_health>& answer) {
+    const auto* state = std::get_if<engine_health>(&answer);
+    if (state != nullptr && state->serving &&
+        std::exchange(restarts_, state->restarts) != state->restarts) {
+      engine_.await_ready([this](outcome<model_info> ready) {
+        if (auto* model = std::get_if<model_info>(&ready)) {
+          model_ = std::move(*model);
+        }
+      });
+    }
   });
 }
 
 void engine_monitor::observe(const engine_stats& stats) {
-  const auto now = clock::now();
+  const auto now = loop_.now();
   throughput_ = static_cast<double>(stats.generated_tokens - polled_.generated_tokens) /
                 std::max(seconds(now - polled_at_), poll_interval).count();
   if (stats.steps != polled_.steps || stats.running + stats.queued == 0) {

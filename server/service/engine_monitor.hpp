@@ -13,17 +13,19 @@ namespace troupe::server {
 /// works, and to tell a busy engine from a stuck one.
 class engine_monitor {
 public:
-  engine_monitor(event_loop& loop, engine_client& engine, const model_info& model)
-      : loop_(loop), engine_(engine), model_(model) {}
+  engine_monitor(event_loop& loop, engine_client& engine) : loop_(loop), engine_(engine) {}
 
-  void start() { poll(); }
+  void start(model_info model);
 
+  /// As of the last restart, which may have found less memory and shortened the context.
+  const model_info& model() const { return model_; }
   void load(reply_handler<engine_load> then);
   /// Whether the engine computes: it has finished a step lately or, if idle, can generate a token.
   void probe(std::function<void(bool)> then);
 
 private:
   void poll();
+  void follow_restarts();
   void observe(const engine_stats& stats);
   void log_progress(const engine_stats& stats);
   void generate_one_token();
@@ -31,13 +33,14 @@ private:
 
   event_loop& loop_;
   engine_client& engine_;
-  const model_info& model_;
+  model_info model_;
+  std::int64_t restarts_ = 0;  ///< Those that `model_` reflects.
 
   engine_stats polled_;
   engine_stats logged_;
-  clock::time_point polled_at_ = clock::now();
-  clock::time_point logged_at_ = clock::now();
-  clock::time_point last_progress_ = clock::now();
+  clock::time_point polled_at_ = loop_.now();
+  clock::time_point logged_at_ = loop_.now();
+  clock::time_point last_progress_ = loop_.now();
   double throughput_ = 0;
 
   std::vector<std::function<void(bool)>> probers_;  ///< They share one probe.

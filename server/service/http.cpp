@@ -48,4 +48,8 @@ http_response error_response(const api_error& cause) {
   return response;
 }
 
+api_error buffers_are_full() {
+  return {429, "the server holds too many large requests and replies (--max-buffered-size)"};
+}
+
 }  // namespace troupe::server

@@ -12,12 +12,39 @@ namespace {
 /// Unacknowledged deltas for each sample. Half are acknowledged at a time.
 constexpr std::int32_t window_per_sample = 32;
 
-/// The entries that a request is certain to add to its reply, once its prompt's length is known.
-std::int64_t prompt_entries(const generate_request& request, std::int32_t prompt_tokens) {
-  const auto& logprobs = request.logprobs;
-  const std::int64_t scored =
-      std::max(prompt_tokens - logprobs.prompt_after.value_or(prompt_tokens), 0);
-  return ((request.echo_prompt ? prompt_tokens : 0) + scored * logprobs.top) * request.samples;
+/// A batch is submitted piece by piece, so that a refusal comes before all of it has been worked
+/// on.
+constexpr std::size_t max_unanswered_prompts = 64;
+
+/// About what an entry of a reply takes until it is written: a token's id and text, or one
+/// log-probability with its token.
+constexpr std::int64_t token_entry_bytes = 16;
+constexpr std::int64_t scored_entry_bytes = 64;
+
+std::int64_t bytes_of(const event_list& events) {
+  std::int64_t bytes = 0;
+  for (const auto& each : events) {
+    bytes += std::ssize(each.data);
+  }
+  return bytes;
+}
+
+/// A token is one entry, but a long one counts by its bytes.
+std::int64_t entries_of(std::int64_t tokens, std::size_t bytes) {
+  return std::max(tokens, static_cast<std::int64_t>(bytes) / token_entry_bytes);
+}
+
+/// The entries that a request is certain to add to its reply, once its prompt has been accepted.
+std::int64_t prompt_entries(const generate_request& request, const generation_accepted& accepted) {
+  const auto tokens = accepted.prompt_tokens;
+  std::size_t echoed_bytes = 0;
+  for (const auto& token : accepted.prompt) {
+    echoed_bytes += token.bytes.size();
+  }
+  const std::int64_t scored = std::max(tokens - request.logprobs.prompt_after.value_or(tokens), 0);
+  return (entries_of(request.echo_prompt ? tokens : 0, echoed_bytes) +
+          scored * request.logprobs.top) *
+         request.samples;
 }
 
 }  // namespace
@@ -32,11 +59,12 @@ auto job::callback(Method method, Bound... bound) {
 }
 
 job::job(const job_context& context, generation_call call, std::unique_ptr<reply_channel> channel,
-         hooks callbacks)
+         std::unique_ptr<lease> places, hooks callbacks)
     : context_(context),
       call_(std::move(call)),
       reply_(std::move(call_.reply)),
       channel_(std::move(channel)),
+      places_(std::move(places)),
       hooks_(std::move(callbacks)),
       prompts_(call_.prompts.size()),
       accepted_(prompts_.size()),
@@ -49,19 +77,11 @@ job::~job() {
   }
 }
 
-void job::start() {
+void job::start(std::uint64_t group) {
+  group_ = group;
   channel_->own(shared_from_this());
-  for (std::size_t index = 0; index < prompts_.size(); ++index) {
-    auto& kept = call_.prompts[index];
-    auto request = std::exchange(
-        kept,
-        {.logprobs = kept.logprobs, .samples = kept.samples, .echo_prompt = kept.echo_prompt});
-    if (call_.stream) {
-      request.window = window_per_sample * samples();
-    }
-    prompts_[index].open_samples = samples();
-    prompts_[index].running = context_.engine.generate(
-        std::move(request), callback(&job::on_answer, index), callback(&job::on_delta, index));
+  while (submitted_prompts_ < std::min(prompts_.size(), max_unanswered_prompts)) {
+    submit_next();
   }
   if (const auto interval = context_.options.sse_keep_alive_interval;
       call_.stream && interval > seconds::zero()) {
@@ -69,11 +89,26 @@ void job::start() {
   }
 }
 
+void job::submit_next() {
+  const auto index = submitted_prompts_++;
+  auto& kept = call_.prompts[index];
+  auto request = std::exchange(
+      kept, {.logprobs = kept.logprobs, .samples = kept.samples, .echo_prompt = kept.echo_prompt});
+  request.tenant = name_of(tenant());
+  request.group = group_;
+  if (call_.stream) {
+    request.window = window_per_sample * samples();
+  }
+  prompts_[index].open_samples = samples();
+  prompts_[index].running = context_.engine.generate(
+      std::move(request), callback(&job::on_answer, index), callback(&job::on_delta, index));
+}
+
 void job::abort(std::string_view id) {
   for (std::size_t index = 0; index < prompts_.size(); ++index) {
-    if (auto& state = prompts_[index]; call_.ids[index] == id && state.running) {
+    if (auto& state = prompts_[index]; call_.ids[index] == id) {
       state.abort_wanted = true;
-      if (state.id) {
+      if (state.running && state.id) {
         context_.engine.cancel(*state.id);
       }
     }
@@ -90,6 +125,7 @@ void job::fail(const api_error& cause) {
   }
   close(false);
   if (stream_begun_) {
+    context_.refusals.record(cause, tenant());
     channel_->send(reply_->fail(cause), nullptr);
     channel_->end_stream();
   } else {
@@ -120,9 +156,15 @@ void job::on_answer(std::size_t prompt, outcome<generation_accepted> answer) {
   if (state.abort_wanted) {
     context_.engine.cancel(accepted->request);
   }
+  channel_->memory().add(std::ssize(accepted->prompt) * std::int64_t{sizeof(spelled_token)});
   accepted_[prompt] = std::move(*accepted);
-  if (reserve_entries(prompt_entries(call_.prompts[prompt], state.prompt_tokens)) &&
-      --unanswered_prompts_ == 0) {
+  if (!reserve_entries(prompt, prompt_entries(call_.prompts[prompt], accepted_[prompt]))) {
+    return;
+  }
+  if (submitted_prompts_ < prompts_.size()) {
+    submit_next();
+  }
+  if (--unanswered_prompts_ == 0) {
     reply_->accept(std::move(accepted_), samples());
     write();
   }
@@ -133,12 +175,16 @@ void job::on_delta(std::size_t prompt, generation_delta delta) {
     fail_with(*delta.end->error);
     return;
   }
-  if (!reserve_entries(std::ssize(delta.tokens) * (1 + call_.prompts[prompt].logprobs.top))) {
+  const auto tokens = std::ssize(delta.tokens);
+  const auto entries = entries_of(tokens, delta.text.size() + delta.reasoning.size()) +
+                       tokens * call_.prompts[prompt].logprobs.top;
+  if (!reserve_entries(prompt, entries)) {
     return;
   }
   auto& state = prompts_[prompt];
   ++state.unacknowledged;
   record(state, delta);
+  places_->add(delta.end ? -1 : 0);
   if (delta.end && --state.open_samples == 0) {
     record_end(prompt, delta.end->reason);
     state.running.reset();
@@ -149,14 +195,32 @@ void job::on_delta(std::size_t prompt, generation_delta delta) {
   write();
 }
 
-bool job::reserve_entries(std::int64_t count) {
+bool job::reserve_entries(std::size_t prompt, std::int64_t count) {
   const auto limit = context_.options.requests.max_reply_entries;
   if ((entries_ += count) > limit) {
     fail({400, fmt::format("the reply would hold more than {} tokens and log-probabilities "
                            "(--max-reply-entries); ask for fewer prompts, samples or alternatives",
                            limit)});
+    return false;
   }
-  return entries_ <= limit;
+  // Plain output grows slowly, so it is counted but never cut off.
+  const auto& asked = call_.prompts[prompt];
+  const auto bytes = count * (asked.logprobs.output ? scored_entry_bytes : token_entry_bytes);
+  if ((asked.logprobs.output || asked.echo_prompt) &&
+      unwritten_bytes_ + bytes > small_buffer_bytes && !check_memory(bytes)) {
+    return false;
+  }
+  unwritten_bytes_ += bytes;
+  channel_->memory().add(bytes);
+  return true;
+}
+
+bool job::check_memory(std::int64_t bytes) {
+  const bool fits = channel_->memory().can_grow_by(bytes);
+  if (!fits) {
+    fail(buffers_are_full());
+  }
+  return fits;
 }
 
 void job::record(prompt_state& state, const generation_delta& delta) {
@@ -224,12 +288,12 @@ void job::write() {
   auto deltas = std::exchange(unwritten_, {});
   if (call_.stream) {
     compute(
-        context_.loop, heavy,
+        context_.loop, tenant(), heavy,
         [reply = reply_, deltas = std::move(deltas)] { return reply->stream(deltas); },
-        callback(&job::on_written));
+        callback(&job::on_written, std::exchange(unwritten_bytes_, 0)));
   } else {
     compute(
-        context_.loop, heavy,
+        context_.loop, tenant(), heavy,
         [reply = reply_, deltas = std::move(deltas)] { return reply->whole(deltas); },
         callback(&job::on_whole_written));
   }
@@ -245,12 +309,18 @@ void job::on_whole_written(outcome<std::string> body) {
   }
 }
 
-void job::on_written(outcome<event_list> events) {
+void job::on_written(std::int64_t freed_bytes, outcome<event_list> events) {
   writing_ = false;
+  channel_->memory().add(-freed_bytes);
   auto* written = std::get_if<event_list>(&events);
   if (written == nullptr) {
     fail_with(std::get<error>(std::move(events)));
-  } else if (writing_the_end_) {
+    return;
+  }
+  if (const auto bytes = bytes_of(*written); bytes > small_buffer_bytes && !check_memory(bytes)) {
+    return;
+  }
+  if (writing_the_end_) {
     close(true);
     channel_->send(std::move(*written), nullptr);
     channel_->end_stream();
@@ -292,7 +362,8 @@ void job::close(bool succeeded) {
   if (succeeded && hooks_.on_success) {
     hooks_.on_success();
   }
-  hooks_.on_close();
+  places_->resize(0);
+  std::exchange(hooks_.on_close, nullptr)();
 }
 
 }  // namespace troupe::server

@@ -1,9 +1,12 @@
 #include "troupe/server/service/metrics.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include <fmt/core.h>
+
+#include "troupe/config/support/log.hpp"
 
 namespace troupe::server {
 namespace {
@@ -75,21 +78,37 @@ private:
   std::string text_;
 };
 
-void write_requests(exposition& out, const request_metrics& requests) {
-  using totals = request_metrics::totals;
-  const auto by_streaming = [&](std::string_view name, std::string_view help,
-                                std::int64_t totals::*field) {
-    out.family(name, "counter", help)
-        .sample(requests.by_streaming[0].*field, R"(is_streaming="false")")
-        .sample(requests.by_streaming[1].*field, R"(is_streaming="true")");
-  };
-  by_streaming("sglang:num_requests_total", "Requests that ran to their end.", &totals::requests);
-  by_streaming("sglang:prompt_tokens_total", "Prompt tokens.", &totals::prompt_tokens);
-  by_streaming("sglang:generation_tokens_total", "Generated tokens.", &totals::generated_tokens);
-  out.family("sglang:cached_tokens_total", "counter", "Prompt tokens that came from the cache.")
-      .sample(requests.cached_tokens, R"(cache_source="device")");
+void write_by_streaming(exposition& out, std::string_view name, std::string_view help,
+                        const request_metrics& requests,
+                        std::int64_t request_metrics::totals::*field) {
+  out.family(name, "counter", help)
+      .sample(requests.by_streaming[0].*field, R"(is_streaming="false")")
+      .sample(requests.by_streaming[1].*field, R"(is_streaming="true")");
+}
+
+/// The series that every tenant may see.
+void write_activity(exposition& out, const request_metrics& requests, const engine_load& load) {
+  write_by_streaming(out, "sglang:num_requests_total", "Requests that ran to their end.", requests,
+                     &request_metrics::totals::requests);
   out.counter("sglang:num_aborted_requests_total", "Requests that were cancelled or failed.",
               requests.aborted);
+  out.counter("sglang:num_retracted_requests_total", "Preemptions.", load.stats.preemptions);
+  out.gauge("sglang:num_running_reqs", "Running sequences.", load.stats.running);
+  out.gauge("sglang:num_queue_reqs", "Waiting sequences.", load.stats.queued);
+  out.gauge("sglang:gen_throughput", "Generated tokens a second.", load.throughput);
+  out.gauge("sglang:max_total_num_tokens", "The pool, in tokens of KV.", load.total_tokens);
+  out.gauge("sglang:num_used_tokens", "Memory in use, in tokens of KV.", load.used_tokens);
+  out.gauge("sglang:token_usage", "Share of the pool that is in use.", load.usage);
+  out.counter("troupe:steps_total", "Forward passes.", load.stats.steps);
+}
+
+void write_requests(exposition& out, const request_metrics& requests) {
+  write_by_streaming(out, "sglang:prompt_tokens_total", "Prompt tokens.", requests,
+                     &request_metrics::totals::prompt_tokens);
+  write_by_streaming(out, "sglang:generation_tokens_total", "Generated tokens.", requests,
+                     &request_metrics::totals::generated_tokens);
+  out.family("sglang:cached_tokens_total", "counter", "Prompt tokens that came from the cache.")
+      .sample(requests.cached_tokens, R"(cache_source="device")");
   out.buckets("sglang:time_to_first_token_seconds", "Time to the first token.",
               requests.first_token_seconds);
   out.buckets("sglang:inter_token_latency_seconds", "Time between tokens.",
@@ -106,13 +125,7 @@ void write_load(exposition& out, const engine_load& load) {
   const auto& cache = load.stats.cache;
   const auto [token_bytes, state_bytes] = load.geometry;
   const auto used_kv_bytes = std::min(cache.kv_bytes, cache.active_bytes - cache.live_state_bytes);
-  out.gauge("sglang:num_running_reqs", "Running sequences.", load.stats.running);
-  out.gauge("sglang:num_queue_reqs", "Waiting sequences.", load.stats.queued);
-  out.gauge("sglang:gen_throughput", "Generated tokens a second.", load.throughput);
   out.gauge("sglang:cache_hit_rate", "Cached share of all prompt tokens.", load.hit_rate);
-  out.gauge("sglang:max_total_num_tokens", "The pool, in tokens of KV.", load.total_tokens);
-  out.gauge("sglang:num_used_tokens", "Memory in use, in tokens of KV.", load.used_tokens);
-  out.gauge("sglang:token_usage", "Share of the pool that is in use.", load.usage);
   out.gauge("sglang:full_token_usage", "Share of the pool that is KV in use.",
             share(used_kv_bytes, cache.pool_bytes));
   out.gauge("sglang:mamba_usage", "Share of the pool that is running sequences' states.",
@@ -127,7 +140,6 @@ void write_load(exposition& out, const engine_load& load) {
   out.gauge("sglang:mamba_evictable_tokens", "Cached states.", cache.checkpoints);
   out.gauge("sglang:mamba_used_tokens", "Running sequences' states.",
             count_in(cache.live_state_bytes, state_bytes));
-  out.counter("sglang:num_retracted_requests_total", "Preemptions.", load.stats.preemptions);
 }
 
 void write_pool(exposition& out, const engine_stats& stats) {
@@ -151,7 +163,6 @@ void write_pool(exposition& out, const engine_stats& stats) {
   out.counter("troupe:tokens_without_checkpoint_total",
               "Tokens whose KV matched, but were computed again for lack of a checkpoint.",
               cache.tokens_without_checkpoint);
-  out.counter("troupe:steps_total", "Forward passes.", stats.steps);
   out.counter("troupe:prefill_tokens_total", "Prompt tokens computed.", stats.prefill_tokens);
   out.family("troupe:device_busy_seconds_total", "counter", "Time that the device computed.")
       .sample(share(stats.device_busy_us, 1'000'000));
@@ -189,12 +200,30 @@ engine_load::engine_load(const engine_stats& current, const model_info& model,
       hit_rate(share(current.cache.hit_tokens, current.cache.lookup_tokens)),
       throughput(tokens_per_second) {}
 
-std::string prometheus_text(const request_metrics& requests, const engine_load& load,
+void engine_load::conceal() {
+  constexpr double usage_steps = 16;  // Enough for a router, and too few to measure a prompt by.
+  usage = std::ceil(usage * usage_steps) / usage_steps;
+  used_tokens = static_cast<std::int64_t>(usage * static_cast<double>(total_tokens));
+  is_concealed = true;
+}
+
+std::string prometheus_text(const request_metrics& requests, const counts_by_status& refusals,
+                            std::int64_t restarts, const engine_load& load,
                             std::string_view model_name) {
   exposition out(model_name);
-  write_requests(out, requests);
-  write_load(out, load);
-  write_pool(out, load.stats);
+  write_activity(out, requests, load);
+  out.counter("troupe:restarts_total", "Restarts of the workers.", restarts);
+  out.counter("troupe:dropped_log_lines_total",
+              "Lines that were dropped because nobody read the log.", log::dropped_lines());
+  out.family("troupe:refusals_total", "counter", "Requests that were refused or cut off.");
+  for (const auto& [status, count] : refusals) {
+    out.sample(count, fmt::format(R"(status="{}")", status));
+  }
+  if (!load.is_concealed) {
+    write_requests(out, requests);
+    write_load(out, load);
+    write_pool(out, load.stats);
+  }
   return out.take();
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "troupe/protocol/control.hpp"
+#include "troupe/server/service/refusal_log.hpp"
 
 namespace troupe::server {
 
@@ -46,6 +47,11 @@ struct request_metrics {
 struct engine_load {
   engine_load(const engine_stats& current, const model_info& model, double tokens_per_second);
 
+  /// Makes this fit for a client that shares the server with other tenants. It may know how busy
+  /// the engine is, which the timing of its own requests shows anyway. Prompt lengths, hits, the
+  /// cache's content and the experts in use all depend on others' text, and are left out.
+  void conceal();
+
   engine_stats stats;
   cache_geometry geometry;
   std::int64_t total_tokens;
@@ -53,9 +59,11 @@ struct engine_load {
   double usage;              ///< The same, as a share of the pool.
   double hit_rate;           ///< The share of prompt tokens that were cached, since the start.
   double throughput;
+  bool is_concealed = false;
 };
 
-std::string prometheus_text(const request_metrics& requests, const engine_load& load,
+std::string prometheus_text(const request_metrics& requests, const counts_by_status& refusals,
+                            std::int64_t restarts, const engine_load& load,
                             std::string_view model_name);
 
 }  // namespace troupe::server

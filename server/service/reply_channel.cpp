@@ -11,7 +11,9 @@ public:
 
   void own(std::shared_ptr<void> job) override { client_->own(std::move(job)); }
 
-  void refuse(const api_error& cause) override { client_->respond(error_response(cause)); }
+  lease& memory() override { return *client_->memory(); }
+
+  void refuse(const api_error& cause) override { client_->refuse(cause); }
 
   void send_whole(std::string body) override { client_->respond(json_response(std::move(body))); }
 

@@ -15,6 +15,8 @@ public:
 
   /// Keeps `job` alive until the reply has ended or the client has left.
   virtual void own(std::shared_ptr<void> job) = 0;
+  /// What the request holds of `max_buffered_size`. It names the request's tenant too.
+  virtual lease& memory() = 0;
   virtual void refuse(const api_error& cause) = 0;
   virtual void send_whole(std::string body) = 0;
   /// `events` is not empty. `on_sent` may be.

@@ -27,6 +27,9 @@ void write_hardware(json::writer& out, const model_info& model) {
   out.key("geometry").begin_object().field("token_bytes", model.geometry.token_bytes);
   out.field("page_bytes", model.geometry.page_bytes());
   out.field("state_bytes", model.geometry.state_bytes).end_object();
+  out.key("step_cost").begin_object().field("weight_bytes", model.cost.weight_bytes);
+  out.field("expert_bytes", model.cost.expert_bytes).field("token_flops", model.cost.token_flops);
+  out.field("pair_flops", model.cost.pair_flops).end_object();
 }
 
 void write_cache(json::writer& out, const cache_stats& cache) {
@@ -58,12 +61,14 @@ void write_state(json::writer& out, const engine_load& load) {
   out.field("running", stats.running);
   out.field("queued", stats.queued);
   out.field("steps", stats.steps);
-  out.field("prefill_tokens", stats.prefill_tokens);
   out.field("generated_tokens", stats.generated_tokens);
   out.field("preemptions", stats.preemptions);
-  out.field("device_busy_us", stats.device_busy_us);
-  out.field("experts_per_layer", stats.experts_per_layer);
-  write_cache(out.key("cache"), stats.cache);
+  if (!load.is_concealed) {
+    out.field("prefill_tokens", stats.prefill_tokens);
+    out.field("device_busy_us", stats.device_busy_us);
+    out.field("experts_per_layer", stats.experts_per_layer);
+    write_cache(out.key("cache"), stats.cache);
+  }
   out.field("last_gen_throughput", load.throughput);
   out.key("memory_usage").begin_object().field("token_capacity", load.total_tokens);
   out.field("kvcache", static_cast<double>(stats.cache.pool_bytes) / (1U << 30U)).end_object();
@@ -132,7 +137,9 @@ std::string loads_report(const server_options& options, const engine_load& load)
   out.field("num_running_reqs", load.stats.running).field("num_waiting_reqs", load.stats.queued);
   out.field("num_used_tokens", load.used_tokens).field("max_total_num_tokens", load.total_tokens);
   out.field("token_usage", load.usage).field("gen_throughput", load.throughput);
-  out.field("cache_hit_rate", load.hit_rate);
+  if (!load.is_concealed) {
+    out.field("cache_hit_rate", load.hit_rate);
+  }
   out.field("max_running_requests", options.engine.max_running_requests);
   return out.end_object().end_array().end_object().take();
 }

@@ -18,20 +18,26 @@ std::string not_found(const std::string& id) {
 
 }  // namespace
 
-void response_service::start(response_request request, response_store::audience socket,
+void response_service::start(ticket admitted, response_request request, std::uint64_t socket,
                              std::unique_ptr<reply_channel> channel) {
+  auto& memory = channel->memory();
   response_store::entry record{.id = request.call.ids.front(),
-                               .visible_to = request.store ? response_store::everyone : socket};
+                               .visible_to = {memory.tenant(), request.store ? 0 : socket}};
   if (!request.previous_id.empty()) {
-    const auto* previous = store_.find(request.previous_id, socket);
+    const auto* previous = store_.find(request.previous_id, {memory.tenant(), socket});
     if (previous == nullptr) {
       channel->refuse({400, not_found(request.previous_id), "previous_response_id",
                        "previous_response_not_found"});
       return;
     }
-    if (response_store::bytes_of(previous->history) > max_conversation_bytes) {
+    const auto bytes = response_store::bytes_of(previous->history);
+    if (bytes > max_conversation_bytes) {
       channel->refuse({400, "the conversation has grown beyond 32 MiB", "previous_response_id",
                        "context_length_exceeded"});
+      return;
+    }
+    if (!memory.resize(memory.size() + bytes)) {
+      channel->refuse(buffers_are_full());
       return;
     }
     record.history = previous->history;
@@ -41,40 +47,41 @@ void response_service::start(response_request request, response_store::audience 
   const auto input = messages.begin() + (request.has_instructions ? 1 : 0);
   auto earlier = response_store::messages_of(record.history);
   task remember;
-  if (request.store || socket != response_store::everyone) {
+  if (request.store || socket != 0) {
     remember = [this, record = std::move(record), added = std::vector(input, messages.end()),
                 result = request.result]() mutable {
       if (result->answer) {
         added.push_back(*result->answer);
       }
-      record.object = result->object;
+      if (record.visible_to.socket == 0) {  // No other can be retrieved.
+        record.object = result->object;
+      }
       store_.add(std::move(record), std::move(added));
     };
   }
   messages.insert(input, std::make_move_iterator(earlier.begin()),
                   std::make_move_iterator(earlier.end()));
-  jobs_.start(std::move(request.call), std::move(channel), std::move(remember));
+  jobs_.start(std::move(admitted), std::move(request.call), std::move(channel),
+              std::move(remember));
 }
 
-http_response response_service::retrieve(const std::string& id, exchange& client) {
-  const auto* found = store_.find(id, response_store::everyone);
-  if (found == nullptr) {
-    return error_response({404, not_found(id)});
+void response_service::retrieve(const std::string& id, tenant_id tenant, exchange& client) {
+  if (const auto* found = store_.find(id, {tenant})) {
+    client.respond(json_response(found->object));
+  } else {
+    client.refuse({404, not_found(id)});
   }
-  if (!client.reserve(found->object.size())) {
-    return error_response({429, "the server holds too many large replies (--max-buffered-size)"});
-  }
-  return json_response(found->object);
 }
 
-http_response response_service::remove(const std::string& id) {
-  if (store_.find(id, response_store::everyone) == nullptr) {
-    return error_response({404, not_found(id)});
+void response_service::remove(const std::string& id, tenant_id tenant, exchange& client) {
+  if (store_.find(id, {tenant}) == nullptr) {
+    client.refuse({404, not_found(id)});
+    return;
   }
-  store_.erase(id);
+  store_.erase(id, {tenant});
   json::writer out;
   out.begin_object().field("id", id).field("object", "response").field("deleted", true);
-  return json_response(out.end_object().take());
+  client.respond(json_response(out.end_object().take()));
 }
 
 }  // namespace troupe::server

@@ -15,15 +15,14 @@ class response_service {
 public:
   response_service(dispatcher& jobs, std::int64_t store_bytes) : jobs_(jobs), store_(store_bytes) {}
 
-  /// `socket` is the WebSocket that asks, or `everyone` for a POST. With `store: false` only that
-  /// WebSocket can continue from the response.
-  void start(response_request request, response_store::audience socket,
+  /// `socket` is the WebSocket that asks, or 0 for a POST. With `store: false` only that WebSocket
+  /// can continue from the response.
+  void start(ticket admitted, response_request request, std::uint64_t socket,
              std::unique_ptr<reply_channel> channel);
-  void cancel(const std::string& id) { jobs_.abort(id); }
   void forget_socket(response_store::audience socket) { store_.erase_all_of(socket); }
 
-  http_response retrieve(const std::string& id, exchange& client);
-  http_response remove(const std::string& id);
+  void retrieve(const std::string& id, tenant_id tenant, exchange& client);
+  void remove(const std::string& id, tenant_id tenant, exchange& client);
 
 private:
   dispatcher& jobs_;

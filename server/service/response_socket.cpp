@@ -14,31 +14,31 @@ namespace {
 class response_socket final : public socket_handler,
                               public std::enable_shared_from_this<response_socket> {
 public:
-  response_socket(message_socket& socket, const socket_context& context)
-      : socket_(socket), context_(context) {}
+  response_socket(message_socket& socket, response_store::audience identity,
+                  const socket_context& context)
+      : socket_(socket),
+        identity_(identity),
+        context_(context),
+        waiting_turns_(context.waiting_turns, identity.tenant) {}
 
   response_socket(const response_socket&) = delete;
   response_socket& operator=(const response_socket&) = delete;
 
-  ~response_socket() override {
-    for (const auto& entry : lanes_) {
-      context_.waiting_turns -= std::ssize(entry.second.turns) - 1;
-    }
-    if (has_private_responses_) {
-      context_.responses.forget_socket(this);
-    }
-  }
+  ~response_socket() override { context_.responses.forget_socket(identity_); }
 
-  void receive(std::string message, std::shared_ptr<void> lease) override {
+  void receive(std::string message, std::shared_ptr<lease> memory) override {
     const bool heavy = message.size() > light_body_bytes;
+    socket_.set_busy(true);
     compute(
-        context_.loop, heavy,
+        context_.loop, identity_.tenant, heavy,
         [text = std::move(message), parsing = context_.parsing] {
           return parse_socket_message(text, parsing);
         },
-        [weak = weak_from_this(), lease](outcome<socket_message> parsed) {
+        [weak = weak_from_this(), memory,
+         admitted = context_.jobs.admit()](outcome<socket_message> parsed) {
           if (const auto self = weak.lock()) {
-            self->on_parsed(std::move(parsed), lease);
+            self->on_parsed(std::move(parsed), memory, admitted);
+            self->socket_.set_busy(self->open_turns_ > 0);
             self->socket_.receive_next();
           }
         });
@@ -47,7 +47,8 @@ public:
 private:
   struct turn {
     socket_message message;  ///< A request, or the refusal of one, which waits its turn too.
-    std::shared_ptr<void> lease;
+    std::shared_ptr<lease> memory;
+    ticket admitted;
   };
 
   struct lane {
@@ -58,14 +59,21 @@ private:
 
   class lane_channel final : public reply_channel {
   public:
-    lane_channel(response_socket& owner, std::string name)
-        : owner_(owner.weak_from_this()), name_(std::move(name)) {}
+    lane_channel(response_socket& owner, std::string name, std::shared_ptr<lease> memory)
+        : owner_(owner.weak_from_this()), name_(std::move(name)), memory_(std::move(memory)) {}
 
     void own(std::shared_ptr<void> job) override {
       owner_.lock()->lanes_.at(name_).job = std::move(job);
     }
 
-    void refuse(const api_error& cause) override { send_whole(socket_error_event(cause, name_)); }
+    lease& memory() override { return *memory_; }
+
+    void refuse(const api_error& cause) override {
+      if (const auto owner = owner_.lock()) {
+        owner->refuse(cause, name_);
+        end_stream();
+      }
+    }
 
     void send_whole(std::string body) override {
       send({{std::move(body)}}, nullptr);
@@ -96,38 +104,48 @@ private:
   private:
     std::weak_ptr<response_socket> owner_;
     std::string name_;
+    std::shared_ptr<lease> memory_;
   };
 
-  void on_parsed(outcome<socket_message> parsed, std::shared_ptr<void> lease) {
+  void on_parsed(outcome<socket_message> parsed, std::shared_ptr<lease> memory, ticket admitted) {
     auto* message = std::get_if<socket_message>(&parsed);
     if (message == nullptr) {
-      socket_.send(socket_error_event(to_api_error(std::get<error>(parsed)), ""), nullptr);
+      refuse(to_api_error(std::get<error>(parsed)), "");
     } else if (const auto* order = std::get_if<response_cancellation>(&message->content)) {
       cancel(message->lane, order->response_id);
-    } else if (const auto refusal = check_room(message->lane)) {
-      socket_.send(socket_error_event(*refusal, message->lane), nullptr);
+    } else if (const auto refusal = check_room(message->lane, *memory)) {
+      refuse(*refusal, message->lane);
     } else {
       const auto name = message->lane;
       auto& turns = lanes_[name].turns;
-      turns.push_back({std::move(*message), std::move(lease)});
+      turns.push_back({std::move(*message), std::move(memory), std::move(admitted)});
       ++open_turns_;
       if (turns.size() == 1) {
         start_turn(name);
       } else {
-        ++context_.waiting_turns;
+        waiting_turns_.add(1);
       }
     }
   }
 
-  std::optional<api_error> check_room(const std::string& name) const {
+  void refuse(const api_error& cause, const std::string& name) {
+    context_.refusals.record(cause, identity_.tenant, responses_path);
+    socket_.send(socket_error_event(cause, name), nullptr);
+  }
+
+  std::optional<api_error> check_room(const std::string& name, const lease& memory) const {
     const auto& options = context_.parsing.options;
     if (open_turns_ >= options.requests.max_batch_size) {
       return api_error{
           429, fmt::format("this connection has {} open responses (--max-batch-size)", open_turns_),
           "", "overloaded"};
     }
-    if (lanes_.contains(name) && context_.waiting_turns >= options.engine.max_queued_requests) {
-      return api_error{429, "the queue is full (--max-queued-requests)", "", "overloaded"};
+    if (lanes_.contains(name) && !waiting_turns_.can_grow_by(1)) {
+      return queue_is_full();
+    }
+    // Small messages are always taken, but only one at a time while the buffers are full.
+    if (open_turns_ > 0 && memory.is_budget_spent()) {
+      return buffers_are_full();
     }
     return std::nullopt;
   }
@@ -135,19 +153,19 @@ private:
   void cancel(const std::string& name, const std::string& response_id) {
     for (const auto& [each_name, each] : lanes_) {
       if (response_id.empty() ? each_name == name : each.response_id == response_id) {
-        context_.responses.cancel(each.response_id);
+        context_.jobs.abort(each.response_id, identity_.tenant);
       }
     }
   }
 
   void start_turn(const std::string& name) {
     auto& current = lanes_.at(name);
-    auto& content = current.turns.front().message.content;
-    auto channel = std::make_unique<lane_channel>(*this, name);
+    auto& [message, memory, admitted] = current.turns.front();
+    auto& content = message.content;
+    auto channel = std::make_unique<lane_channel>(*this, name, memory);
     if (auto* request = std::get_if<response_request>(&content)) {
       current.response_id = request->call.ids.front();
-      has_private_responses_ |= !request->store;
-      context_.responses.start(std::move(*request), this, std::move(channel));
+      context_.responses.start(admitted, std::move(*request), identity_.socket, std::move(channel));
     } else {
       channel->refuse(std::get<api_error>(content));
     }
@@ -157,27 +175,29 @@ private:
     auto& current = lanes_.at(name);
     current.job.reset();
     current.turns.pop_front();
-    --open_turns_;
+    socket_.set_busy(--open_turns_ > 0);
     if (current.turns.empty()) {
       lanes_.erase(name);
     } else {
-      --context_.waiting_turns;
+      waiting_turns_.add(-1);
       start_turn(name);
     }
   }
 
   message_socket& socket_;
+  response_store::audience identity_;
   socket_context context_;
+  lease waiting_turns_;
   std::map<std::string, lane> lanes_;
   std::int32_t open_turns_ = 0;
-  bool has_private_responses_ = false;
 };
 
 }  // namespace
 
 std::shared_ptr<socket_handler> serve_responses(message_socket& socket,
+                                                response_store::audience identity,
                                                 const socket_context& context) {
-  return std::make_shared<response_socket>(socket, context);
+  return std::make_shared<response_socket>(socket, identity, context);
 }
 
 }  // namespace troupe::server

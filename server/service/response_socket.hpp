@@ -9,17 +9,23 @@
 
 namespace troupe::server {
 
+inline constexpr std::string_view responses_path = "/v1/responses";
+
 /// All of it outlives every socket.
 struct socket_context {
   parse_context parsing;
   event_loop& loop;
+  dispatcher& jobs;
   response_service& responses;
-  /// Turns that wait in a lane, on all sockets. `max_queued_requests` bounds them.
-  std::int64_t& waiting_turns;
+  refusal_log& refusals;
+  /// For the turns that wait behind another, on all sockets.
+  std::shared_ptr<shared_budget> waiting_turns;
 };
 
-/// Lanes run side by side; within one, turns run in the order of their arrival.
+/// Lanes run side by side; within one, turns run in the order of their arrival. `identity`
+/// names this socket alone.
 std::shared_ptr<socket_handler> serve_responses(message_socket& socket,
+                                                response_store::audience identity,
                                                 const socket_context& context);
 
 }  // namespace troupe::server

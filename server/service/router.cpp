@@ -14,7 +14,6 @@
 namespace troupe::server {
 namespace {
 
-constexpr std::string_view responses_path = "/v1/responses";
 constexpr seconds flush_retry_interval{0.01};
 constexpr seconds longest_flush_wait{3600};
 /// The engine may still be finishing a step for a request whose client has had its reply or left.
@@ -36,7 +35,7 @@ auto or_refuse(std::shared_ptr<exchange> client, Then then) {
     if (auto* reply = std::get_if<Reply>(&answer)) {
       then(std::move(*reply));
     } else {
-      client->respond(error_response(to_api_error(std::get<error>(answer))));
+      client->refuse(to_api_error(std::get<error>(answer)));
     }
   };
 }
@@ -49,6 +48,19 @@ std::int64_t entries_in(const detokenized& result) {
   return std::ssize(result.text);
 }
 
+std::int64_t bytes_in(const tokenized& result) {
+  return std::ssize(result.tokens) * std::int64_t{sizeof(token_id)};
+}
+
+std::int64_t bytes_in(const detokenized& result) {
+  return std::ssize(result.text);
+}
+
+api_error still_loading() {
+  return {503, "the model is still loading", "", "unavailable"};
+}
+
+/// A probe's 503 is its answer, and is not counted as a refusal.
 void respond_with_health(exchange& client, bool healthy) {
   client.respond(healthy ? http_response{}
                          : error_response({503, "the engine is not serving", "", "unavailable"}));
@@ -62,9 +74,12 @@ router::router(const server_options& options, event_loop& loop, engine_client& e
       loop_(loop),
       engine_(engine),
       site_(where),
-      monitor_(loop, engine, model_),
-      jobs_({options, loop, engine, metrics_}),
-      responses_(jobs_, options.requests.response_store_size) {
+      refusals_(loop, options.log_requests),
+      monitor_(loop, engine),
+      jobs_({options, loop, engine, metrics_, refusals_}),
+      responses_(jobs_, options.requests.response_store_size),
+      waiting_turns_(std::make_shared<shared_budget>(options.engine.max_queued_requests,
+                                                     options.api_keys.size())) {
   add_generation_routes();
   add_control_routes();
   add_report_routes();
@@ -74,23 +89,31 @@ router::router(const server_options& options, event_loop& loop, engine_client& e
 void router::open(model_info model) {
   model_ = std::move(model);
   open_ = true;
-  monitor_.start();
+  monitor_.start(model_);
 }
 
 verdict router::screen(const request_head& head) {
   auto judged = check_origin(head, options_, site_.on_loopback);
+  const auto* found = find_route(head.websocket ? "POST" : head.method, head.path);
+  judged.sender = identify(head, options_);
+  judged.route = found != nullptr ? found->paths.front() : "";
   if (judged.refusal || head.method == "OPTIONS") {
     return judged;
   }
-  const auto* found = find_route(head.websocket ? "POST" : head.method, head.path);
-  judged.refusal = check_key(head, found != nullptr ? found->needed : clearance::user, options_);
+  const auto needed = found != nullptr ? found->needed : clearance::user;
+  judged.refusal = check_clearance(judged.sender, needed, options_);
+  // A foreign page knows no key, so a request that has one may come through any proxy.
+  const bool has_key = judged.sender.tenant != keyless || judged.sender.is_admin;
+  if (!judged.refusal && site_.on_loopback && !has_key && (found == nullptr || !found->is_probe)) {
+    judged.refusal = check_host(head, options_);
+  }
   if (judged.refusal) {
     return judged;
   }
   if (found == nullptr || (head.websocket && head.path != responses_path)) {
     judged.refusal = describe_missing_route(head);
   } else if (found->needs_engine && !open_) {
-    judged.refusal = api_error{503, "the model is still loading", "", "unavailable"};
+    judged.refusal = still_loading();
   } else if (head.websocket && jobs_.is_draining()) {
     judged.refusal = shutting_down();
   } else if (const auto subprotocol = chosen_subprotocol(head); !subprotocol.empty()) {
@@ -99,17 +122,24 @@ verdict router::screen(const request_head& head) {
   return judged;
 }
 
-void router::handle(const request_head& head, std::string body, std::shared_ptr<exchange> client) {
+void router::handle(const request_head& head, caller sender, std::string body,
+                    std::shared_ptr<exchange> client) {
   if (const auto* found = find_route(head.method, head.path)) {
-    request asked{head, std::move(body), std::move(client)};
+    request asked{head, sender, std::move(body), std::move(client)};
     found->serve(asked);
   } else {
     client->respond({});  // OPTIONS, whose answer is in the headers from `screen`.
   }
 }
 
-std::shared_ptr<socket_handler> router::open_socket(message_socket& socket) {
-  return serve_responses(socket, {{options_, model_}, loop_, responses_, waiting_turns_});
+std::shared_ptr<socket_handler> router::open_socket(message_socket& socket, tenant_id tenant) {
+  return serve_responses(socket, {tenant, ++opened_sockets_},
+                         {{options_, model_}, loop_, jobs_, responses_, refusals_, waiting_turns_});
+}
+
+http_response router::refuse(const verdict& judged, const api_error& cause) {
+  refusals_.record(cause, judged.sender.tenant, judged.route);
+  return error_response(cause);
 }
 
 const router::route* router::find_route(std::string_view method, std::string_view path) const {
@@ -138,7 +168,7 @@ void router::parse(request& asked, Parsed (*parser)(std::string_view, const pars
                    Then then) {
   const bool heavy = asked.body.size() > light_body_bytes;
   compute(
-      loop_, heavy,
+      loop_, asked.sender.tenant, heavy,
       [parser, body = std::move(asked.body), context = parse_context{options_, model_}] {
         return parser(body, context);
       },
@@ -156,11 +186,15 @@ void router::convert(one_or_many<Item> asked,
                      const std::shared_ptr<exchange>& client, one_or_many<Result> results) {
   if (const auto next = results.items.size(); next < asked.items.size()) {
     auto item = std::move(asked.items[next]);
+    item.tenant = name_of(client->memory()->tenant());
     const auto rest = std::make_shared<std::pair<one_or_many<Item>, one_or_many<Result>>>(
         std::move(asked), std::move(results));
     (engine_.*ask)(std::move(item), or_refuse<Result>(client, [=, this](Result result) {
-                     rest->second.items.push_back(std::move(result));
-                     if (client->is_open()) {
+                     auto& memory = *client->memory();
+                     if (!memory.resize(memory.size() + bytes_in(result))) {
+                       client->refuse(buffers_are_full());
+                     } else if (client->is_open()) {
+                       rest->second.items.push_back(std::move(result));
                        convert(std::move(rest->first), ask, write, client, std::move(rest->second));
                      }
                    }));
@@ -172,8 +206,10 @@ void router::convert(one_or_many<Item> asked,
     entries += entries_in(result);
   }
   compute(
-      loop_, entries > light_reply_entries,
-      [this, results = std::move(results), write] { return write(results, model_); },
+      loop_, client->memory()->tenant(), entries > light_reply_entries,
+      [results = std::move(results), write, model = monitor_.model()] {
+        return write(results, model);
+      },
       or_refuse<std::string>(
           client, [client](std::string body) { client->respond(json_response(std::move(body))); }));
 }
@@ -181,9 +217,10 @@ void router::convert(one_or_many<Item> asked,
 void router::add_generation_routes() {
   const auto generate_with = [this](auto parser) {
     return [this, parser](request& asked) {
-      parse(asked, parser, [this](generation_call call, const auto& client) {
-        jobs_.start(std::move(call), http_channel(client), nullptr);
-      });
+      parse(asked, parser,
+            [this, admitted = jobs_.admit()](generation_call call, const auto& client) {
+              jobs_.start(admitted, std::move(call), http_channel(client), nullptr);
+            });
     };
   };
   const auto user = clearance::user;
@@ -193,15 +230,16 @@ void router::add_generation_routes() {
   routes_.push_back({{"POST", "PUT"}, {"/generate"}, user, generate_with(&parse_generate)});
 
   const auto create = [this](request& asked) {
-    parse(asked, &parse_response_request, [this](response_request parsed, const auto& client) {
-      responses_.start(std::move(parsed), response_store::everyone, http_channel(client));
-    });
+    parse(asked, &parse_response_request,
+          [this, admitted = jobs_.admit()](response_request parsed, const auto& client) {
+            responses_.start(admitted, std::move(parsed), 0, http_channel(client));
+          });
   };
   const auto retrieve = [this](request& asked) {
-    asked.client->respond(responses_.retrieve(last_segment(asked.head.path), *asked.client));
+    responses_.retrieve(last_segment(asked.head.path), asked.sender.tenant, *asked.client);
   };
   const auto remove = [this](request& asked) {
-    asked.client->respond(responses_.remove(last_segment(asked.head.path)));
+    responses_.remove(last_segment(asked.head.path), asked.sender.tenant, *asked.client);
   };
   routes_.push_back({{"POST"}, {responses_path}, user, create});
   routes_.push_back({{"GET"}, {"/v1/responses/*"}, user, retrieve});
@@ -219,16 +257,13 @@ void router::add_control_routes() {
       this->convert(std::move(parsed), &engine_client::detokenize, &detokenize_reply, client);
     });
   };
-  const auto abort = [this](request& asked) {
-    parse(asked, &parse_abort, [this](const abort_order& order, const auto& client) {
-      order.all ? jobs_.abort_all() : jobs_.abort(order.id);
-      client->respond({});
-    });
-  };
+  const auto abort = [this](request& asked) { serve_abort(asked); };
+  // With one key nothing tells its clients apart, so an admin key guards every abort.
+  const auto may_abort = options_.has_several_keys() ? clearance::user_or_admin : clearance::admin;
   const auto flush = [this](request& asked) { serve_flush(asked); };
   routes_.push_back({{"POST"}, {"/tokenize", "/v1/tokenize"}, clearance::user, tokenize});
   routes_.push_back({{"POST"}, {"/detokenize", "/v1/detokenize"}, clearance::user, detokenize});
-  routes_.push_back({{"POST"}, {"/abort_request"}, clearance::admin, abort});
+  routes_.push_back({{"POST"}, {"/abort_request"}, may_abort, abort});
   routes_.push_back(
       {{"GET", "POST"}, {"/flush_cache", "/reset_prefix_cache"}, clearance::admin, flush});
 }
@@ -240,53 +275,91 @@ void router::add_report_routes() {
   };
   const auto of_model = [this](auto report) {
     return [this, report](request& asked) {
-      asked.client->respond(json_response(report(options_, model_)));
+      asked.client->respond(json_response(report(options_, monitor_.model())));
     };
   };
-  const auto of_load = [this](std::function<std::string(const engine_load&)> report,
-                              const char* content_type = "application/json") {
-    return [this, report = std::move(report), content_type](request& asked) {
-      monitor_.load(or_refuse<engine_load>(
-          asked.client, [client = asked.client, report, content_type](const engine_load& load) {
-            client->respond({.content_type = content_type, .body = report(load)});
-          }));
-    };
+  const auto of_load = [this](auto report) {
+    return [this, report](request& asked) { serve_load(asked.sender, asked.client, report); };
   };
+  // With several keys, the admin key is the one that sees every figure.
+  const auto observer = options_.has_several_keys() ? clearance::user_or_admin : clearance::user;
   add({"/v1/models"}, of_model(&model_list_report));
   add({"/v1/models/*"}, of_model(&model_report));
   add({"/model_info", "/get_model_info"}, of_model(&model_info_report));
   add({"/tokenizer_info"}, [this](request& asked) { serve_tokenizer_info(asked); });
   add({"/server_info", "/get_server_info"},
-      of_load([this](const auto& load) { return server_report(options_, model_, load); }));
-  add({"/v1/loads"}, of_load([this](const auto& load) { return loads_report(options_, load); }));
-  add({"/get_load"}, of_load(&brief_load_report));
-  const auto metrics = [this](const engine_load& load) {
-    return prometheus_text(metrics_, load, options_.served_model_name);
-  };
-  add({"/metrics"}, of_load(metrics, "text/plain; version=0.0.4; charset=utf-8"),
-      clearance::anyone);
+      of_load([this](const auto& load) { return server_report(options_, monitor_.model(), load); }),
+      observer);
+  add({"/v1/loads"}, of_load([this](const auto& load) { return loads_report(options_, load); }),
+      observer);
+  add({"/get_load"}, of_load(&brief_load_report), observer);
+  add(
+      {"/metrics"}, [this](request& asked) { serve_metrics(asked); }, clearance::anyone);
 }
 
 void router::add_health_routes() {
   const auto page = [this](request& asked) { asked.client->respond(page_response(site_.page)); };
   const auto live = [](request& asked) { asked.client->respond({}); };
-  const auto health = [this](request& asked) {
-    if (jobs_.is_draining()) {
-      asked.client->respond(error_response(shutting_down()));
-    } else if (asked.head.path == "/health_generate") {
-      monitor_.probe(
-          [client = asked.client](bool healthy) { respond_with_health(*client, healthy); });
-    } else {
-      engine_.health(or_refuse<engine_health>(asked.client,
-                                              [client = asked.client](const engine_health& state) {
-                                                respond_with_health(*client, state.serving);
-                                              }));
-    }
-  };
+  const auto health = [this](request& asked) { serve_health(asked); };
   routes_.push_back({{"GET"}, {"/"}, clearance::anyone, page, false});
-  routes_.push_back({{"GET"}, {"/live"}, clearance::anyone, live, false});
+  routes_.push_back({{"GET"}, {"/live"}, clearance::anyone, live, false, true});
   routes_.push_back(
-      {{"GET"}, {"/health", "/ready", "/health_generate"}, clearance::anyone, health});
+      {{"GET"}, {"/health", "/ready", "/health_generate"}, clearance::anyone, health, false, true});
+}
+
+void router::serve_load(caller sender, const std::shared_ptr<exchange>& client,
+                        std::function<std::string(const engine_load&)> report,
+                        const char* content_type) {
+  const bool conceals = options_.has_several_keys() && !sender.is_admin;
+  monitor_.load(or_refuse<engine_load>(client, [=, report = std::move(report)](engine_load load) {
+    if (conceals) {
+      load.conceal();
+    }
+    client->respond({.content_type = content_type, .body = report(load)});
+  }));
+}
+
+void router::serve_metrics(request& asked) {
+  engine_.health(or_refuse<engine_health>(
+      asked.client, [this, sender = asked.sender, client = asked.client](engine_health state) {
+        const auto report = [this, restarts = state.restarts](const engine_load& load) {
+          return prometheus_text(metrics_, refusals_.totals(), restarts, load,
+                                 options_.served_model_name);
+        };
+        serve_load(sender, client, report, "text/plain; version=0.0.4; charset=utf-8");
+      }));
+}
+
+void router::serve_health(request& asked) {
+  if (!open_ || jobs_.is_draining()) {
+    asked.client->respond(error_response(open_ ? shutting_down() : still_loading()));
+    return;
+  }
+  const bool generates = asked.head.path == "/health_generate";
+  engine_.health([this, generates, client = asked.client](const outcome<engine_health>& answer) {
+    const auto* state = std::get_if<engine_health>(&answer);
+    const bool serving = state != nullptr && state->serving;
+    if (serving && generates) {
+      monitor_.probe([client](bool healthy) { respond_with_health(*client, healthy); });
+    } else {
+      respond_with_health(*client, serving);
+    }
+  });
+}
+
+void router::serve_abort(request& asked) {
+  const auto sender = asked.sender;
+  parse(asked, &parse_abort, [this, sender](const abort_order& order, const auto& client) {
+    if (!order.all) {
+      jobs_.abort(order.id, sender.is_admin ? std::nullopt : std::optional(sender.tenant));
+    } else if (const auto refusal = check_clearance(sender, clearance::admin, options_)) {
+      client->refuse(*refusal);
+      return;
+    } else {
+      jobs_.abort_all();
+    }
+    client->respond({});
+  });
 }
 
 void router::serve_flush(request& asked) {
@@ -295,12 +368,12 @@ void router::serve_flush(request& asked) {
   if (std::from_chars(text.data(), text.data() + text.size(), timeout).ptr !=
           text.data() + text.size() ||
       !(timeout >= 0)) {
-    asked.client->respond(error_response({400, "timeout must be a number of seconds", "timeout"}));
+    asked.client->refuse({400, "timeout must be a number of seconds", "timeout"});
     return;
   }
   const auto wait = std::clamp(seconds(timeout), jobs_.is_idle() ? flush_settling_time : seconds(0),
                                longest_flush_wait);
-  flush_until(clock::now() + std::chrono::duration_cast<clock::duration>(wait), asked.client);
+  flush_until(loop_.now() + std::chrono::duration_cast<clock::duration>(wait), asked.client);
 }
 
 void router::flush_until(clock::time_point deadline, const std::shared_ptr<exchange>& client) {
@@ -311,11 +384,11 @@ void router::flush_until(clock::time_point deadline, const std::shared_ptr<excha
     const auto* refusal = std::get_if<error>(&answer);
     if (refusal == nullptr) {
       client->respond({.content_type = "text/plain; charset=utf-8", .body = "Cache flushed.\n"});
-    } else if (refusal->code == errc::busy && clock::now() < deadline) {
+    } else if (refusal->code == errc::busy && loop_.now() < deadline) {
       loop_.after(flush_retry_interval,
                   [this, deadline, client] { flush_until(deadline, client); });
     } else {
-      client->respond(error_response(to_api_error(*refusal)));
+      client->refuse(to_api_error(*refusal));
     }
   });
 }
@@ -328,7 +401,7 @@ void router::serve_tokenizer_info(request& asked) {
   engine_.detokenize(
       std::move(end_of_text),
       or_refuse<detokenized>(asked.client, [this, client = asked.client](const detokenized& eos) {
-        client->respond(json_response(tokenizer_report(model_, eos.text)));
+        client->respond(json_response(tokenizer_report(monitor_.model(), eos.text)));
       }));
 }
 

@@ -31,13 +31,15 @@ public:
   dispatcher& jobs() { return jobs_; }
 
   verdict screen(const request_head& head) override;
-  void handle(const request_head& head, std::string body,
+  void handle(const request_head& head, caller sender, std::string body,
               std::shared_ptr<exchange> client) override;
-  std::shared_ptr<socket_handler> open_socket(message_socket& socket) override;
+  std::shared_ptr<socket_handler> open_socket(message_socket& socket, tenant_id tenant) override;
+  http_response refuse(const verdict& judged, const api_error& cause) override;
 
 private:
   struct request {
     const request_head& head;
+    caller sender;
     std::string body;
     std::shared_ptr<exchange> client;
   };
@@ -48,6 +50,7 @@ private:
     clearance needed = clearance::user;
     std::function<void(request&)> serve;
     bool needs_engine = true;
+    bool is_probe = false;  ///< It says nothing but a status, so any host name may ask.
   };
 
   void add_generation_routes();
@@ -67,6 +70,13 @@ private:
                std::string (*write)(const one_or_many<Result>&, const model_info&),
                const std::shared_ptr<exchange>& client, one_or_many<Result> results = {});
 
+  /// Replies with what `report` makes of the load, or of the part that the sender may see.
+  void serve_load(caller sender, const std::shared_ptr<exchange>& client,
+                  std::function<std::string(const engine_load&)> report,
+                  const char* content_type = "application/json");
+  void serve_metrics(request& asked);
+  void serve_health(request& asked);
+  void serve_abort(request& asked);
   void serve_flush(request& asked);
   void flush_until(clock::time_point deadline, const std::shared_ptr<exchange>& client);
   void serve_tokenizer_info(request& asked);
@@ -76,12 +86,14 @@ private:
   engine_client& engine_;
   site site_;
   bool open_ = false;
-  model_info model_;
+  model_info model_;  ///< As at the start. It never changes, since other threads parse by it.
   request_metrics metrics_;
+  refusal_log refusals_;
   engine_monitor monitor_;
   dispatcher jobs_;
   response_service responses_;
-  std::int64_t waiting_turns_ = 0;
+  std::shared_ptr<shared_budget> waiting_turns_;
+  std::uint64_t opened_sockets_ = 0;
   std::vector<route> routes_;
 };
 

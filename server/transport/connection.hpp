@@ -1,11 +1,9 @@
 // What the connections of one server share. Only the transport includes this.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
-#include <utility>
 #include <vector>
 
 #include <boost/asio/io_context.hpp>
@@ -18,32 +16,11 @@ namespace troupe::server {
 using tcp_socket =
     boost::asio::basic_stream_socket<boost::asio::ip::tcp, boost::asio::io_context::executor_type>;
 
-using byte_budget = std::shared_ptr<std::atomic<std::int64_t>>;
-
-/// Enforces `max_buffered_size`: one body's share of it, given back on destruction by any thread.
-class byte_lease {
-public:
-  /// A body of up to this size is never refused, so that large ones cannot lock small ones out.
-  static constexpr std::int64_t always_granted = std::int64_t{64} << 10;
-
-  explicit byte_lease(byte_budget available) : available_(std::move(available)) {}
-  byte_lease(const byte_lease&) = delete;
-  byte_lease& operator=(const byte_lease&) = delete;
-  ~byte_lease() { *available_ += held_; }
-
-  bool grow_to(std::size_t size) {
-    const auto bytes = static_cast<std::int64_t>(size);
-    *available_ -= bytes - std::exchange(held_, bytes);
-    return bytes <= always_granted || *available_ >= 0;
-  }
-
-private:
-  byte_budget available_;
-  std::int64_t held_ = 0;
-};
+class connection_set;
 
 class connection {
 public:
+  explicit connection(connection_set& connections);
   virtual ~connection() = default;
 
   /// Closes at once, and leaves the `connection_set`.
@@ -51,40 +28,74 @@ public:
   /// Closes when the reply that is under way has been sent.
   virtual void close_when_done() = 0;
   /// Called when the deadline has passed.
-  virtual void expire() { close(); }
+  virtual void expire() = 0;
+  virtual bool has_unsent_output() const = 0;
+  /// What it holds of `max_buffered_size`.
+  virtual std::int64_t buffered_bytes() const = 0;
 
+  /// That of the last key that it has shown.
+  tenant_id tenant() const { return place_ ? place_->tenant() : keyless; }
   clock::time_point deadline() const { return deadline_; }
-  /// Since when it has waited for a request or for more of a body; the end of time if it does not.
+  /// Since when it has waited for its client to send or to read; the end of time if it does not.
   clock::time_point idle_since() const { return idle_since_; }
 
 protected:
   static constexpr clock::time_point never = clock::time_point::max();
 
-  void expire_after(seconds delay) {
-    deadline_ = clock::now() + std::chrono::duration_cast<clock::duration>(delay);
-  }
+  clock::time_point time_in(seconds delay) const;
+  void expire_after(seconds delay) { deadline_ = time_in(delay); }
+  /// Counts and logs a client that is cut off because it reads nothing.
+  void note_send_timeout(const verdict& judged) const;
+  void set_idle(bool idle) { idle_since_ = idle ? time_in(seconds(0)) : never; }
 
+  connection_set& connections_;
+  const connection_limits& limits_;
+  std::unique_ptr<lease> place_;  ///< Null until it has shown an API key.
   clock::time_point deadline_ = never;
+
+private:
   clock::time_point idle_since_ = never;
 };
 
-struct connection_set {
+/// The open connections, and which of them gives way when a limit is reached.
+class connection_set {
+public:
   static constexpr std::size_t read_size = std::size_t{256} << 10;
 
-  connection_limits limits;
+  connection_set(event_loop& owner, const connection_limits& given, std::size_t keys);
+
+  /// Whether one more connection fits, if need be in the place of an idle one.
+  bool make_room();
+  /// One of the tenant's places, if need be that of an idle connection. Null if there is none.
+  std::unique_ptr<lease> take_place(tenant_id tenant);
+  api_error all_busy() const;
+  std::shared_ptr<lease> lease_memory(tenant_id tenant) const;
+
+  /// Enforces deadlines and, if the buffers have run short, closes those who sit on large ones.
+  void sweep();
+  /// Closing a connection changes the set, so loops go over a copy.
+  std::vector<std::shared_ptr<connection>> snapshot() const;
+
+  event_loop& loop;
+  const connection_limits limits;
   request_handler* handler = nullptr;
   std::unordered_map<const connection*, std::shared_ptr<connection>> open;
-  byte_budget bufferable_bytes;
   std::vector<char> read_buffer = std::vector<char>(read_size);  ///< Holds nothing between reads.
+
+private:
+  bool close_one_idle(tenant_id asking);
+
+  std::shared_ptr<shared_budget> places_;
+  std::shared_ptr<shared_budget> buffers_;
 };
 
 void serve_http(tcp_socket socket, connection_set& connections);
 
 /// Answers without reading the request, and closes.
-void turn_away(tcp_socket socket, const api_error& cause);
+void turn_away(tcp_socket socket, const http_response& response);
 
-/// Completes the upgrade that `head` asked for.
-void serve_websocket(tcp_socket socket, const request_head& head, const header_list& reply_headers,
-                     connection_set& connections);
+/// Completes the upgrade that `head` asked for. `place` is that of the HTTP connection.
+void serve_websocket(tcp_socket socket, const request_head& head, const verdict& judged,
+                     std::unique_ptr<lease> place, connection_set& connections);
 
 }  // namespace troupe::server

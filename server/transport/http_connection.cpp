@@ -57,7 +57,7 @@ class http_connection final : public connection,
                               public std::enable_shared_from_this<http_connection> {
 public:
   http_connection(tcp_socket socket, connection_set& connections)
-      : socket_(std::move(socket)), connections_(connections), limits_(connections.limits) {}
+      : connection(connections), socket_(std::move(socket)) {}
 
   void start() {
     begin_request();
@@ -70,6 +70,7 @@ public:
     error_code ignored;
     socket_.close(ignored);
     phase_ = phase::closed;
+    place_.reset();
     connections_.open.erase(this);
     const auto abandoned = std::exchange(current_, {});
   }
@@ -87,8 +88,17 @@ public:
     } else if (phase_ == phase::body) {
       refuse({408, "the request's body took too long (--body-timeout)"});
     } else {
+      if (has_unsent_output()) {
+        note_send_timeout(current_.judged);
+      }
       close();
     }
+  }
+
+  bool has_unsent_output() const override { return !output_.empty(); }
+
+  std::int64_t buffered_bytes() const override {
+    return current_.memory ? current_.memory->size() : 0;
   }
 
 private:
@@ -97,12 +107,12 @@ private:
   /// What lasts from a request's first byte to its reply's last.
   struct request_state {
     request_head head;
-    header_list reply_headers;
+    verdict judged;
     bool keep_alive = false;
     bool chunked = true;  ///< HTTP/1.0 ends a stream by closing instead.
     bool head_only = false;
     bool streaming = false;
-    std::shared_ptr<byte_lease> lease;
+    std::shared_ptr<lease> memory;
     std::shared_ptr<void> work;
   };
 
@@ -116,11 +126,11 @@ private:
   class http_exchange final : public exchange {
   public:
     explicit http_exchange(http_connection& owner)
-        : owner_(owner.weak_from_this()), serial_(owner.serial_), lease_(owner.current_.lease) {}
+        : owner_(owner.weak_from_this()), serial_(owner.serial_), memory_(owner.current_.memory) {}
 
     bool is_open() const override { return lock() != nullptr; }
 
-    bool reserve(std::size_t bytes) override { return lease_->grow_to(bytes); }
+    const std::shared_ptr<lease>& memory() const override { return memory_; }
 
     void own(std::shared_ptr<void> work) override {
       if (const auto owner = lock()) {
@@ -131,6 +141,12 @@ private:
     void respond(http_response response) override {
       if (const auto owner = lock()) {
         owner->respond(std::move(response));
+      }
+    }
+
+    void refuse(const api_error& cause) override {
+      if (const auto owner = lock()) {
+        owner->respond_with(cause);
       }
     }
 
@@ -155,18 +171,17 @@ private:
 
     std::weak_ptr<http_connection> owner_;
     std::uint64_t serial_;
-    std::shared_ptr<byte_lease>
-        lease_;  ///< A body counts until its work ends, client or no client.
+    std::shared_ptr<lease> memory_;  ///< Counts until the work ends, even if the client has left.
   };
 
   void begin_request() {
     ++serial_;
     phase_ = phase::head;
-    current_ = {};
+    current_ = {.memory = connections_.lease_memory(tenant())};
     parser_.emplace();
     parser_->header_limit(static_cast<std::uint32_t>(limits_.max_header_size));
     parser_->body_limit(static_cast<std::uint64_t>(limits_.max_body_size));
-    idle_since_ = clock::now();
+    set_idle(true);
     expire_after(limits_.idle_timeout);
   }
 
@@ -193,7 +208,11 @@ private:
       return;
     }
     error_code failed;
-    const auto count = socket_.read_some(asio::buffer(connections_.read_buffer), failed);
+    // Pipelined requests count against no budget while they wait, so few are taken at a time.
+    const auto most = phase_ == phase::body || phase_ == phase::lingering
+                          ? connection_set::read_size
+                          : static_cast<std::size_t>(limits_.max_header_size);
+    const auto count = socket_.read_some(asio::buffer(connections_.read_buffer, most), failed);
     if (failed && failed != asio::error::would_block) {
       close();
       return;
@@ -252,16 +271,19 @@ private:
 
   void take_head() {
     const auto& message = parser_->get();
-    idle_since_ = never;
+    set_idle(false);
     current_.head = head_of(message);
     current_.keep_alive = message.keep_alive() && message.version() >= 11;
     current_.chunked = message.version() >= 11;
     current_.head_only = message.method() == http::verb::head;
-    current_.lease = std::make_shared<byte_lease>(connections_.bufferable_bytes);
-    auto judged = connections_.handler->screen(current_.head);
-    current_.reply_headers = std::move(judged.reply_headers);
-    if (judged.refusal) {
-      refuse(*judged.refusal);
+    current_.judged = connections_.handler->screen(current_.head);
+    const auto sender = current_.judged.sender.tenant;
+    current_.memory = connections_.lease_memory(sender);
+    if (current_.judged.refusal) {
+      refuse(*current_.judged.refusal);
+    } else if (!claim_place(sender)) {
+      current_.keep_alive = false;
+      refuse(connections_.all_busy());
     } else if (current_.head.websocket) {
       upgrade();
     } else {
@@ -275,15 +297,29 @@ private:
     }
   }
 
+  bool claim_place(tenant_id sender) {
+    if (sender == keyless || sender == tenant()) {
+      return true;
+    }
+    place_.reset();
+    place_ = connections_.take_place(sender);
+    return place_ != nullptr;
+  }
+
   void take_body() {
-    idle_since_ = parser_->is_done() ? never : clock::now();
-    if (!current_.lease->grow_to(parser_->get().body().size())) {
-      refuse({429, "the server holds too many large requests (--max-buffered-size)"});
+    set_idle(!parser_->is_done());
+    const auto size = std::ssize(parser_->get().body());
+    const auto& method = current_.head.method;
+    // Some of these routes take no key, and nobody without one may fill the buffers.
+    if (size > small_buffer_bytes && method != "POST" && method != "PUT") {
+      refuse({413, "only POST and PUT take a body"});
+    } else if (size > current_.memory->size() && !current_.memory->resize(size)) {
+      refuse(buffers_are_full());
     } else if (parser_->is_done()) {
       phase_ = phase::handling;
       deadline_ = never;
       const auto head = std::move(current_.head);
-      connections_.handler->handle(head, std::move(parser_->get().body()),
+      connections_.handler->handle(head, current_.judged.sender, std::move(parser_->get().body()),
                                    std::make_shared<http_exchange>(*this));
     }
   }
@@ -291,7 +327,8 @@ private:
   void upgrade() {
     error_code ignored;
     socket_.cancel(ignored);
-    serve_websocket(std::move(socket_), current_.head, current_.reply_headers, connections_);
+    serve_websocket(std::move(socket_), current_.head, current_.judged, std::move(place_),
+                    connections_);
     close();
   }
 
@@ -299,15 +336,24 @@ private:
   void refuse(const api_error& cause) {
     current_.keep_alive &= parser_->is_done();
     parser_.reset();
-    respond(error_response(cause));
+    respond_with(cause);
+  }
+
+  void respond_with(const api_error& cause) {
+    respond(connections_.handler->refuse(current_.judged, cause));
   }
 
   std::string finish_head(std::string lines) const {
-    append_headers(lines, current_.reply_headers);
+    append_headers(lines, current_.judged.reply_headers);
     return lines.append(current_.keep_alive && !closing_ ? "\r\n" : "Connection: close\r\n\r\n");
   }
 
   void respond(http_response response) {
+    // The reply takes the place of all that the request has held, and `send` counts it.
+    if (!current_.memory->resize(std::ssize(response.body))) {
+      response = connections_.handler->refuse(current_.judged, buffers_are_full());
+    }
+    current_.memory->resize(0);
     auto head = finish_head(head_lines(response) +
                             fmt::format("Content-Length: {}\r\n", response.body.size()));
     end_reply(current_.head_only ? head : enclose(std::move(head), std::move(response.body), ""));
@@ -369,11 +415,12 @@ private:
     phase_ = phase::lingering;
     current_ = {};
     input_.clear();
-    idle_since_ = clock::now();
+    set_idle(true);
     expire_after(limits_.header_timeout);
   }
 
   void send(piece next) {
+    current_.memory->add(std::ssize(next.bytes));
     output_.push_back(std::move(next));
     if (output_.size() == 1) {
       write();
@@ -383,6 +430,7 @@ private:
   void write() {
     if (phase_ != phase::body) {
       expire_after(limits_.send_timeout);
+      set_idle(true);
     }
     const auto& front = output_.front();
     socket_.async_write_some(asio::buffer(front.bytes) + front.sent,
@@ -400,6 +448,7 @@ private:
     }
     task on_sent;
     if ((output_.front().sent += count) == output_.front().bytes.size()) {
+      current_.memory->add(-std::ssize(output_.front().bytes));
       on_sent = std::move(output_.front().on_sent);
       output_.pop_front();
     }
@@ -407,6 +456,7 @@ private:
       write();
     } else if (phase_ == phase::handling) {
       deadline_ = never;
+      set_idle(false);
     }
     if (on_sent) {
       on_sent();
@@ -414,8 +464,6 @@ private:
   }
 
   tcp_socket socket_;
-  connection_set& connections_;
-  const connection_limits& limits_;
   phase phase_ = phase::head;
   std::uint64_t serial_ = 0;
   bool awaiting_input_ = false;
@@ -434,8 +482,7 @@ void serve_http(tcp_socket socket, connection_set& connections) {
   served->start();
 }
 
-void turn_away(tcp_socket socket, const api_error& cause) {
-  const auto response = error_response(cause);
+void turn_away(tcp_socket socket, const http_response& response) {
   const auto bytes = fmt::format("{}Content-Length: {}\r\nConnection: close\r\n\r\n{}",
                                  head_lines(response), response.body.size(), response.body);
   error_code ignored;

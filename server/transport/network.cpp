@@ -11,6 +11,7 @@
 #include <sys/resource.h>
 
 #include "troupe/config/support/log.hpp"
+#include "troupe/server/service/fair_queue.hpp"
 #include "troupe/server/transport/connection.hpp"
 
 namespace troupe::server {
@@ -22,6 +23,8 @@ using boost::system::error_code;
 
 /// Deadlines are checked in one sweep, which spares every read and write a timer.
 constexpr seconds sweep_interval{0.25};
+/// The sweep reads the clock more often than this, so a longer gap means a suspended process.
+constexpr std::chrono::milliseconds longest_gap{500};
 constexpr seconds closing_poll_interval{0.005};
 constexpr seconds accept_retry_delay{0.05};
 constexpr std::size_t offload_threads = 2;
@@ -44,13 +47,17 @@ std::int32_t affordable_connections(std::int32_t wanted) {
   return static_cast<std::int32_t>(fitting);
 }
 
+connection_limits affordable(connection_limits limits) {
+  limits.max_connections = affordable_connections(limits.max_connections);
+  return limits;
+}
+
 class asio_network final : public network {
 public:
-  asio_network(const std::string& host, std::int32_t port, const connection_limits& limits) {
-    connections_.limits = limits;
-    connections_.limits.max_connections = affordable_connections(limits.max_connections);
-    connections_.bufferable_bytes =
-        std::make_shared<std::atomic<std::int64_t>>(limits.max_buffered_size);
+  explicit asio_network(const server_options& options)
+      : connections_(*this, affordable(options.connections), options.api_keys.size()) {
+    const auto& host = options.host;
+    const auto port = options.port;
     try {
       const auto found =
           tcp::resolver(io_).resolve(host, std::to_string(port), tcp::resolver::numeric_service);
@@ -74,17 +81,18 @@ public:
 
   void post(task work) override { asio::post(io_, std::move(work)); }
 
-  void after(seconds delay, task work) override {
-    auto timer = std::make_shared<asio::steady_timer>(
-        io_, std::chrono::duration_cast<clock::duration>(delay));
-    timer->async_wait([timer, work = std::move(work)](error_code /*never cancelled*/) { work(); });
+  clock::time_point now() override {
+    const auto real = clock::now();
+    return now_ += std::min<clock::duration>(real - std::exchange(read_at_, real), longest_gap);
   }
 
-  void offload(task work, task then) override {
-    asio::post(background_, [this, work = std::move(work), then = std::move(then)]() mutable {
-      std::exchange(work, nullptr)();
-      post(std::exchange(then, nullptr));
-    });
+  void after(seconds delay, task work) override {
+    run_at(now() + std::chrono::duration_cast<clock::duration>(delay), std::move(work));
+  }
+
+  void offload(tenant_id tenant, task work, task then) override {
+    errands_.push(tenant, {std::move(work), std::move(then)});
+    start_errand();
   }
 
   void run(request_handler& handler, task on_signal) override {
@@ -107,21 +115,39 @@ public:
   void shut_down(seconds grace) override {
     error_code ignored;
     acceptor_.close(ignored);
-    for (const auto& each : snapshot()) {
+    for (const auto& each : connections_.snapshot()) {
       each->close_when_done();
     }
-    stop_when_closed(clock::now() + std::chrono::duration_cast<clock::duration>(grace));
+    stop_when_closed(now() + std::chrono::duration_cast<clock::duration>(grace));
   }
 
 private:
-  /// Closing a connection changes the set, so loops go over a copy.
-  std::vector<std::shared_ptr<connection>> snapshot() const {
-    std::vector<std::shared_ptr<connection>> all;
-    all.reserve(connections_.open.size());
-    for (const auto& entry : connections_.open) {
-      all.push_back(entry.second);
+  struct errand {
+    task work;
+    task then;
+  };
+
+  void run_at(clock::time_point due, task work) {
+    auto timer = std::make_shared<asio::steady_timer>(io_, due - now());
+    timer->async_wait([this, timer, due, work = std::move(work)](error_code /*never*/) mutable {
+      now() < due ? run_at(due, std::move(work)) : work();
+    });
+  }
+
+  /// Errands wait here and not in the thread pool, which would take them in order of arrival.
+  void start_errand() {
+    if (errands_.empty() || running_errands_ == offload_threads) {
+      return;
     }
-    return all;
+    ++running_errands_;
+    asio::post(background_, [this, next = errands_.pop()]() mutable {
+      std::exchange(next.work, nullptr)();
+      post([this, then = std::exchange(next.then, nullptr)] {
+        --running_errands_;
+        start_errand();
+        then();
+      });
+    });
   }
 
   void await_signal() {
@@ -152,45 +178,24 @@ private:
     socket.set_option(tcp::no_delay(true), ignored);
     socket.set_option(tcp_socket::keep_alive(true), ignored);
     socket.non_blocking(true, ignored);
-    const auto limit = connections_.limits.max_connections;
-    if (connections_.open.size() < static_cast<std::size_t>(limit) || close_longest_idle()) {
+    if (connections_.make_room()) {
       serve_http(std::move(socket), connections_);
     } else {
-      turn_away(std::move(socket),
-                {503, fmt::format("all {} connections are busy (--max-connections)", limit)});
+      turn_away(std::move(socket), connections_.handler->refuse({}, connections_.all_busy()));
     }
-  }
-
-  /// Keeps connections that send nothing from locking others out.
-  bool close_longest_idle() {
-    const auto longest = std::min_element(connections_.open.begin(), connections_.open.end(),
-                                          [](const auto& a, const auto& b) {
-                                            return a.second->idle_since() < b.second->idle_since();
-                                          });
-    const auto victim = longest->second;
-    if (victim->idle_since() == clock::time_point::max()) {
-      return false;
-    }
-    victim->close();
-    return true;
   }
 
   void sweep() {
     after(sweep_interval, [this] { sweep(); });
-    const auto now = clock::now();
-    for (const auto& each : snapshot()) {
-      if (each->deadline() <= now) {
-        each->expire();
-      }
-    }
+    connections_.sweep();
   }
 
   void stop_when_closed(clock::time_point deadline) {
-    if (!connections_.open.empty() && clock::now() < deadline) {
+    if (!connections_.open.empty() && now() < deadline) {
       after(closing_poll_interval, [this, deadline] { stop_when_closed(deadline); });
       return;
     }
-    for (const auto& each : snapshot()) {
+    for (const auto& each : connections_.snapshot()) {
       each->close();
     }
     io_.stop();
@@ -203,13 +208,16 @@ private:
   tcp::endpoint endpoint_;
   connection_set connections_;
   task on_signal_;
+  fair_queue<errand> errands_;
+  std::size_t running_errands_ = 0;
+  clock::time_point read_at_ = clock::now();  ///< When `now` last read the real clock.
+  clock::time_point now_ = read_at_;
 };
 
 }  // namespace
 
-std::unique_ptr<network> listen_on(const std::string& host, std::int32_t port,
-                                   const connection_limits& limits) {
-  return std::make_unique<asio_network>(host, port, limits);
+std::unique_ptr<network> listen_on(const server_options& options) {
+  return std::make_unique<asio_network>(options);
 }
 
 }  // namespace troupe::server

@@ -24,7 +24,6 @@ public:
 };
 
 /// Binds the address. Throws `failure` if that cannot be done.
-std::unique_ptr<network> listen_on(const std::string& host, std::int32_t port,
-                                   const connection_limits& limits);
+std::unique_ptr<network> listen_on(const server_options& options);
 
 }  // namespace troupe::server

@@ -1,5 +1,6 @@
 // One WebSocket: whole messages in, when the handler asks, and a queue of messages out.
 
+#include <algorithm>
 #include <deque>
 #include <utility>
 
@@ -18,26 +19,27 @@ using boost::system::error_code;
 
 constexpr std::size_t smallest_read = 4096;
 /// With more output than this unsent, no further message is read.
-constexpr std::size_t backlog_bytes = std::size_t{1} << 20;
+constexpr std::int64_t backlog_bytes = std::int64_t{1} << 20;
 
 class websocket_connection final : public connection,
                                    public message_socket,
                                    public std::enable_shared_from_this<websocket_connection> {
 public:
-  websocket_connection(tcp_socket socket, connection_set& connections)
-      : stream_(std::move(socket)), connections_(connections), limits_(connections.limits) {}
+  websocket_connection(tcp_socket socket, verdict judged, std::unique_ptr<lease> place,
+                       connection_set& connections)
+      : connection(connections),
+        stream_(std::move(socket)),
+        judged_(std::move(judged)),
+        unsent_(connections.lease_memory(judged_.sender.tenant)) {
+    place_ = std::move(place);
+  }
 
-  void start(const request_head& head, const header_list& reply_headers) {
-    const auto as_duration = [](seconds span) {
-      return std::chrono::duration_cast<websocket::stream_base::duration>(span);
-    };
-    // A client that answers pings stays connected for as long as it likes.
-    stream_.set_option(websocket::stream_base::timeout{as_duration(limits_.header_timeout),
-                                                       as_duration(limits_.idle_timeout), true});
+  void start(const request_head& head) {
+    stream_.control_callback([this](websocket::frame_type, auto /*payload*/) { await_client(); });
     stream_.set_option(
-        websocket::stream_base::decorator([reply_headers](websocket::response_type& response) {
+        websocket::stream_base::decorator([this](websocket::response_type& response) {
           response.set(http::field::server, "troupe");
-          for (const auto& [name, value] : reply_headers) {
+          for (const auto& [name, value] : judged_.reply_headers) {
             response.set(name, value);
           }
         }));
@@ -58,6 +60,7 @@ public:
     if (!std::exchange(closed_, true)) {
       error_code ignored;
       stream_.next_layer().close(ignored);
+      place_.reset();
       connections_.open.erase(this);
       const auto abandoned = std::move(handler_);
     }
@@ -65,11 +68,37 @@ public:
 
   void close_when_done() override { say_goodbye(websocket::close_code::going_away); }
 
+  /// A client that answers pings stays connected until its place is needed.
+  void expire() override {
+    if (has_unsent_output()) {
+      note_send_timeout(judged_);
+    } else if (deadline_ == message_deadline_) {
+      connections_.handler->refuse(judged_, {408, "a message took too long (--body-timeout)"});
+    } else if (handler_ && !farewell_ && !std::exchange(pinged_, true)) {
+      ping();
+      return;
+    }
+    close();
+  }
+
+  bool has_unsent_output() const override { return !output_.empty(); }
+
+  std::int64_t buffered_bytes() const override {
+    return unsent_->size() + (arriving_ ? arriving_->size() : 0);
+  }
+
+  void set_busy(bool busy) override {
+    busy_ = busy;
+    if (!has_unsent_output()) {
+      set_idle(!busy);
+    }
+  }
+
   void send(std::string message, task on_sent) override {
     if (closed_ || farewell_) {
       return;
     }
-    unsent_bytes_ += message.size();
+    unsent_->add(std::ssize(message));
     output_.push_back({std::move(message), std::move(on_sent)});
     if (output_.size() == 1) {
       write();
@@ -92,15 +121,35 @@ private:
       close();
       return;
     }
-    deadline_ = never;
-    handler_ = connections_.handler->open_socket(*this);
+    handler_ = connections_.handler->open_socket(*this, judged_.sender.tenant);
+    set_idle(true);
+    await_client();
     receive_next();
   }
 
+  /// Called at each sign of life. After half of the idle timeout without one, the client is pinged.
+  /// Beast's own timers would run on while the process is suspended.
+  void await_client() {
+    pinged_ = false;
+    if (!has_unsent_output() && !farewell_) {
+      deadline_ = std::min(time_in(limits_.idle_timeout / 2), message_deadline_);
+    }
+  }
+
+  void ping() {
+    deadline_ = std::min(time_in(limits_.idle_timeout / 2), message_deadline_);
+    if (!std::exchange(sending_ping_, true)) {
+      stream_.async_ping({}, [self = shared_from_this()](error_code /*a read fails too*/) {
+        self->sending_ping_ = false;
+      });
+    }
+  }
+
   void read_if_wanted() {
-    if (message_wanted_ && unsent_bytes_ <= backlog_bytes && !closed_ && !farewell_) {
+    const auto backlog = unsent_->is_budget_spent() ? 0 : backlog_bytes;
+    if (message_wanted_ && unsent_->size() <= backlog && !closed_ && !farewell_) {
       message_wanted_ = false;
-      lease_ = std::make_shared<byte_lease>(connections_.bufferable_bytes);
+      arriving_ = connections_.lease_memory(judged_.sender.tenant);
       read();
     }
   }
@@ -114,17 +163,29 @@ private:
   }
 
   void on_read(error_code failed, std::size_t count) {
+    if (failed == websocket::error::message_too_big) {
+      connections_.handler->refuse(judged_, {413, "a message is too large (--max-body-size)"});
+    }
     if (failed || closed_) {
       close();
-    } else if (!lease_->grow_to(received_ += count)) {
-      lease_.reset();
+      return;
+    }
+    received_ += count;
+    const bool is_whole = stream_.is_message_done();
+    message_deadline_ =
+        is_whole ? never : std::min(message_deadline_, time_in(limits_.body_timeout));
+    await_client();
+    set_busy(busy_);  // A message that keeps arriving is not stalled.
+    if (!arriving_->resize(static_cast<std::int64_t>(received_))) {
+      connections_.handler->refuse(judged_, buffers_are_full());
+      arriving_.reset();
       std::string().swap(input_);
       say_goodbye(websocket::close_code::try_again_later);
-    } else if (!stream_.is_message_done()) {
+    } else if (!is_whole) {
       read();
     } else if (const auto handler = handler_; !farewell_) {
       input_.resize(std::exchange(received_, 0));
-      handler->receive(std::exchange(input_, {}), std::move(lease_));
+      handler->receive(std::exchange(input_, {}), std::move(arriving_));
     }
   }
 
@@ -143,13 +204,14 @@ private:
   void write() {
     auto self = shared_from_this();
     expire_after(limits_.send_timeout);
+    set_idle(has_unsent_output() || !busy_);
     if (!output_.empty()) {
       stream_.async_write(asio::buffer(output_.front().message),
                           [self](error_code failed, std::size_t) { self->on_written(failed); });
     } else if (farewell_) {
       stream_.async_close(*farewell_, [self](error_code /*failed*/) { self->close(); });
     } else {
-      deadline_ = never;
+      await_client();
     }
   }
 
@@ -160,7 +222,7 @@ private:
     }
     const auto sent = std::move(output_.front());
     output_.pop_front();
-    unsent_bytes_ -= sent.message.size();
+    unsent_->add(-std::ssize(sent.message));
     write();
     read_if_wanted();
     if (sent.on_sent) {
@@ -169,28 +231,32 @@ private:
   }
 
   websocket::stream<tcp_socket, false> stream_;
-  connection_set& connections_;
-  const connection_limits& limits_;
+  verdict judged_;
   std::shared_ptr<socket_handler> handler_;
   bool closed_ = false;
+  bool busy_ = false;
+  bool pinged_ = false;  ///< Since the last sign of life.
+  bool sending_ping_ = false;
   std::optional<websocket::close_code> farewell_;
 
   bool message_wanted_ = false;
   std::string input_;
   std::size_t received_ = 0;
-  std::shared_ptr<byte_lease> lease_;
+  std::shared_ptr<lease> arriving_;
+  clock::time_point message_deadline_ = never;  ///< Set while a message has arrived in part.
 
   std::deque<outgoing> output_;  ///< The first message is being written.
-  std::size_t unsent_bytes_ = 0;
+  std::shared_ptr<lease> unsent_;
 };
 
 }  // namespace
 
-void serve_websocket(tcp_socket socket, const request_head& head, const header_list& reply_headers,
-                     connection_set& connections) {
-  const auto served = std::make_shared<websocket_connection>(std::move(socket), connections);
+void serve_websocket(tcp_socket socket, const request_head& head, const verdict& judged,
+                     std::unique_ptr<lease> place, connection_set& connections) {
+  const auto served = std::make_shared<websocket_connection>(std::move(socket), judged,
+                                                             std::move(place), connections);
   connections.open.emplace(served.get(), served);
-  served->start(head, reply_headers);
+  served->start(head);
 }
 
 }  // namespace troupe::server

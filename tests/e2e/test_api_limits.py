@@ -2,6 +2,8 @@
 
 import json
 import select
+import signal
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -188,6 +190,46 @@ def test_silent_connections_give_way_and_busy_ones_do_not(launch, sent):
             assert_refused(read_answer(extra), None, "--max-connections", status=503)
 
 
+def test_an_idle_websocket_gives_way_and_a_busy_one_does_not(launch):
+    server = launch("--max-connections", 2, "--idle-timeout", 1)
+    with websocket(server) as busy, websocket(server) as idle:
+        busy.create(input="Hello!", ignore_eos=True, max_output_tokens=ENDLESS)
+        time.sleep(1.5)  # It answers pings, which keeps it open until its place is needed.
+        idle.turn(input="Repeat: ok")
+        assert exchange(server, "/health").status == 200
+        with pytest.raises(Exception, match="no close frame"):
+            idle.receive()
+        busy.cancel()
+        assert busy.next_end()["type"] == "response.incomplete"
+
+
+def test_a_websocket_that_answers_no_ping_is_closed(launch):
+    with connect(launch("--idle-timeout", 0.5)) as link:
+        link.sendall(
+            f"GET {RESPONSES} HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\n"
+            "Connection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
+            f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n".encode()
+        )
+        assert read_to_end(link).endswith(b"\r\n\r\n\x89\x00")
+
+
+def test_no_deadline_passes_while_the_process_is_suspended(launch):
+    server = launch("--header-timeout", 2, "--body-timeout", 2, "--idle-timeout", 2)
+    request = post_bytes(CHAT, chat_body("Repeat: ok"))
+    with connect(server) as head, connect(server) as body, websocket(server) as socket:
+        head.sendall(request[:9])
+        body.sendall(request[:-1])
+        assert exchange(server, "/live").status == 200
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(2.5)
+        server.process.send_signal(signal.SIGCONT)
+        time.sleep(0.3)  # Deadlines are checked four times a second.
+        head.sendall(request[9:])
+        body.sendall(request[-1:])
+        assert (read_answer(head).status, read_answer(body).status) == (200, 200)
+        socket.turn(input="Repeat: ok")
+
+
 def test_timeouts_for_slow_senders(launch):
     server = launch("--header-timeout", 1, "--body-timeout", 1, "--idle-timeout", 1)
     with connect(server) as head, connect(server) as body, connect(server) as idle:
@@ -241,6 +283,30 @@ def test_unread_stored_responses_count_as_buffered(serve):
             assert link.recv(12) == b"HTTP/1.1 200"
         assert_refused(exchange(server, route), None, "--max-buffered-size", status=429)
     wait_until(lambda: exchange(server, route).status == 200, "the bytes are free again")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_unread_replies_count_as_buffered(launch, stream):
+    server = launch("--max-body-size", "8MiB", "--max-buffered-size", "16MiB")
+    body = {"prompt": [779] * 2000, "echo": True, "n": 128, "max_tokens": 0}
+    with ExitStack() as stack:
+        for _ in range(14):  # Each reply has 7 MB, of which the kernel takes up to 4.
+            link = stack.enter_context(connect(server, receive_buffer=4096))
+            link.sendall(post_bytes(COMPLETIONS, body | {"stream": stream}))
+            link.recv(1)
+        wait_until(lambda: "with 429" in server.log(), "a reply is refused")
+        assert_serves(server)
+    wait_until(lambda: exchange(server, COMPLETIONS, body).status == 200, "the bytes are free")
+
+
+def test_a_continued_conversation_counts_as_buffered(tight):
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "x" * 700_000}]}
+    first = {"input": [user("a"), thought, user("b")], "max_output_tokens": 1}
+    follow = {"input": "c", "previous_response_id": tight.post(RESPONSES, first)["id"]}
+    with websocket(tight) as socket:
+        socket.create(**follow, ignore_eos=True, max_output_tokens=999)
+        socket.receive()
+        assert_refused(exchange(tight, RESPONSES, follow), None, "--max-buffered-size", status=429)
 
 
 def test_what_a_response_repeats_or_continues_is_bounded(demo):

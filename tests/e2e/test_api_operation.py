@@ -1,6 +1,7 @@
 """Running the server: launch lines, config files, keys, origins, metrics, start and drain."""
 
 import json
+import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,12 @@ from support.api import (
     assert_serves,
     chat_body,
     exchange,
+    output_text,
     websocket,
 )
 from support.load import ENDLESS, decoding, tokens
 from support.servers import wait_until
+from support.workers import workers_of
 from troupe_tools import DEMO_MODEL
 from troupe_tools.client import ApiError, generate_body
 
@@ -143,6 +146,69 @@ def test_origins(serve):
         socket.turn(input="Repeat: ok")
 
 
+def test_a_foreign_host_name_needs_a_key_or_an_allowed_origin(serve, launch):
+    server, keyed = serve("--allow-origin", ALLOWED), launch("--api-key", "user")
+
+    def status(route, host, asked=server, **headers):
+        return exchange(asked, route, headers={"Host": host, **headers}).status
+
+    for route in ("/", "/server_info", "/metrics", "/flush_cache"):
+        for host in ("rebound.example:80", "localhost.example", "app.example.other.example"):
+            assert status(route, host) == 403
+        for host in ("localhost:1", "127.0.0.1", "[::1]:80", "APP.example:443"):
+            assert status(route, host) == 200
+    assert status("/health", "proxy.example") == 200
+    assert exchange(server, "/tokenize", {"prompt": "a"}, {"Host": "proxy.example"}).status == 200
+    assert status("/v1/models", "proxy.example", keyed, **bearer("user")) == 200
+    assert status("/metrics", "rebound.example", keyed) == 403
+
+
+def test_refusals_are_counted_and_logged_without_their_text(launch):
+    flags = ("--api-key", "user", "--max-body-size", "1KiB", "--max-reply-entries", 20)
+    server = launch(*flags, "--log-requests")
+    server.headers |= bearer("user")
+    exchange(server, CHAT, chat_body("a"), bearer("MARKER"))
+    exchange(server, "/MARKER", headers=server.headers)
+    exchange(server, CHAT, chat_body("a", logit_bias={"MARKER": 1}), server.headers)
+    exchange(server, CHAT, chat_body("a" * 2000), server.headers)
+    with pytest.raises(ApiError, match="--max-reply-entries"):
+        list(server.events("/generate", generate_body([5], 100)))
+    with websocket(server, additional_headers=bearer("user")) as socket:
+        socket.link.send('{"type": "MARKER"}')
+        socket.receive()
+        with pytest.raises(Exception, match="1009"):
+            socket.turn(input="a" * 2000)
+
+    def counted():
+        found = re.findall(
+            r'refusals_total\{.*status="(\d+)"\} ([1-9]\d*)', server.text("/metrics")
+        )
+        return {int(status): int(count) for status, count in found}
+
+    wait_until(lambda: server.log().count("refused a request") == 7, "each has a line")
+    assert counted() == {400: 3, 401: 1, 404: 1, 413: 2}
+    assert f"to {CHAT} by key 1 with 400: logit_bias" in server.log()
+    assert "MARKER" not in server.log()
+
+
+def test_refusals_are_summed_up_in_the_log(launch):
+    server = launch("--api-key", "user")
+    for _ in range(20):
+        exchange(server, "/v1/models")
+    wait_until(lambda: "with 401" in server.log(), "the first is logged")
+    assert server.log().count("with 401") < 5
+
+
+def test_restarts_are_counted(launch):
+    server = launch("--separate-worker")
+    assert re.search(r"troupe:restarts_total\{.*\} 0\n", server.text("/metrics"))
+    os.kill(workers_of(server)[0], signal.SIGKILL)
+    wait_until(
+        lambda: re.search(r"troupe:restarts_total\{.*\} 1\n", server.text("/metrics")),
+        "the restart is counted",
+    )
+
+
 def test_the_page_may_run_only_its_own_script(demo):
     page = exchange(demo, "/")
     policy = page.headers["Content-Security-Policy"]
@@ -222,6 +288,24 @@ def test_draining_lets_open_requests_finish_and_refuses_new_ones(launch):
         assert len(pending.result()["output_ids"]) >= 5
         with pytest.raises(Exception, match="1001"):
             idle.receive()
+    assert server.process.wait(20) == 0
+
+
+def test_draining_finishes_the_turns_that_a_socket_has_queued(launch):
+    server = launch()
+    with websocket(server) as socket:
+        socket.create(input="Hello!", ignore_eos=True, max_output_tokens=ENDLESS)
+        socket.create(input="Repeat: queued")
+        socket.create(stream_id="other")  # Its refusal shows that the server has read both.
+        assert socket.next_end()["stream_id"] == "other"
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: exchange(server, "/health").status == 503, "the server drains")
+        socket.create(input="Repeat: late")
+        socket.cancel()
+        cancelled, queued, late = (socket.next_end() for _ in range(3))
+    assert cancelled["type"] == "response.incomplete"
+    assert output_text(queued["response"]) == "queued"
+    assert late["status"] == 503
     assert server.process.wait(20) == 0
 
 

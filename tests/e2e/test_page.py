@@ -135,6 +135,15 @@ def test_it_asks_for_the_api_key(tab, launch):
     assert tab.texts(".answer") == ["inside"]
 
 
+def test_one_of_several_keys_chats_without_a_view_of_the_pool(tab, launch):
+    tab.open(launch("--api-key", "first", "--api-key", "second").url)
+    tab.type("#key", "second")
+    wait_until(lambda: tab.texts("#status") == ["Serving"], "the key is accepted")
+    assert tab.evaluate("document.querySelector('aside').innerText").endswith("sees its pool.")
+    say(tab, "Repeat: inside")
+    assert tab.texts(".answer") == ["inside"]
+
+
 @pytest.mark.parametrize("width", [360, 1200])
 def test_nothing_overflows_sideways(tab, demo, width):
     tab.open(demo.url, width=width)

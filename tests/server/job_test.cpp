@@ -13,8 +13,9 @@ namespace {
 /// Runs nothing until it is told to.
 struct manual_loop final : event_loop {
   void post(task work) override { tasks.push_back(std::move(work)); }
+  clock::time_point now() override { return {}; }
   void after(seconds /*delay*/, task work) override { post(std::move(work)); }
-  void offload(task work, task then) override {
+  void offload(tenant_id /*tenant*/, task work, task then) override {
     post(std::move(work));
     post(std::move(then));
   }
@@ -68,14 +69,18 @@ struct scripted_engine final : engine_client {
 
 /// A client that reads only when it is told to.
 struct recorded_client final : exchange {
+  recorded_client(const std::shared_ptr<shared_budget>& buffers, tenant_id tenant)
+      : held(std::make_shared<lease>(buffers, tenant)) {}
+
   bool is_open() const override { return work != nullptr; }
-  bool reserve(std::size_t /*bytes*/) override { return true; }
+  const std::shared_ptr<lease>& memory() const override { return held; }
   void own(std::shared_ptr<void> owned) override { work = std::move(owned); }
   void respond(http_response response) override {
     status = response.status;
     text = std::move(response.body);
     work.reset();
   }
+  void refuse(const api_error& cause) override { respond(error_response(cause)); }
   void stream(std::string events, task on_sent) override {
     status = 200;
     text += events;
@@ -86,6 +91,7 @@ struct recorded_client final : exchange {
   void read() { std::exchange(unread, nullptr)(); }
   bool has(std::string_view part) const { return text.find(part) != std::string::npos; }
 
+  std::shared_ptr<lease> held;
   std::shared_ptr<void> work;
   int status = 0;
   std::string text;
@@ -93,10 +99,17 @@ struct recorded_client final : exchange {
 };
 
 struct fixture {
-  ~fixture() { client->work.reset(); }
+  ~fixture() {
+    for (const auto& each : clients) {
+      each->work.reset();
+    }
+  }
 
-  void start(std::string_view body) {
-    jobs.start(parse_completion(body, {options, model}), http_channel(client), nullptr);
+  /// Each call comes from a new `client`.
+  void start(std::string_view body, tenant_id tenant = 1) {
+    client = clients.emplace_back(std::make_shared<recorded_client>(buffers, tenant));
+    jobs.start(jobs.admit(), parse_completion(body, {options, model}), http_channel(client),
+               nullptr);
   }
   void accept(std::size_t prompt) {
     engine.orders.at(prompt).answer(generation_accepted{request_id(prompt), 5});
@@ -110,13 +123,18 @@ struct fixture {
     engine.orders.at(prompt).deliver({.end = how});
   }
 
-  server_options options;
+  server_options options{.engine = {.max_running_requests = 100, .max_queued_requests = 500},
+                         .api_keys = {"first", "second"}};
   model_info model;
   manual_loop loop;
   scripted_engine engine;
   request_metrics metrics;
-  dispatcher jobs{{options, loop, engine, metrics}};
-  std::shared_ptr<recorded_client> client = std::make_shared<recorded_client>();
+  refusal_log refusals{loop, false};
+  dispatcher jobs{{options, loop, engine, metrics, refusals}};
+  std::shared_ptr<shared_budget> buffers =
+      std::make_shared<shared_budget>(4 << 20, 2, small_buffer_bytes);
+  std::vector<std::shared_ptr<recorded_client>> clients;
+  std::shared_ptr<recorded_client> client;
 };
 
 BOOST_FIXTURE_TEST_SUITE(jobs, fixture)
@@ -163,6 +181,7 @@ BOOST_AUTO_TEST_CASE(a_failure_waits_for_a_write_on_another_thread) {
   loop.run();
   BOOST_TEST(client->has(R"(data: {"error":{"message":"gone")"));
   BOOST_TEST(client->text.ends_with("data: [DONE]\n\n"));
+  BOOST_TEST(refusals.totals().at(503) == 1);
   BOOST_TEST(jobs.is_idle());
 }
 
@@ -180,7 +199,7 @@ BOOST_AUTO_TEST_CASE(a_client_may_leave_during_a_write_on_another_thread) {
 
 BOOST_AUTO_TEST_CASE(an_abort_that_precedes_the_acceptance_is_not_lost) {
   start(R"({"prompt":["a","b"],"rid":["x","y"]})");
-  jobs.abort("y");
+  jobs.abort("y", 1);
   accept(0);
   accept(1);
   BOOST_TEST(!engine.orders[0].cancelled);
@@ -209,6 +228,74 @@ BOOST_AUTO_TEST_CASE(draining_waits_for_open_jobs) {
   loop.run();
   BOOST_TEST(drained);
   BOOST_TEST(client->status == 200);
+}
+
+std::string batch_of(int prompts, const std::string& more = "") {
+  std::string body = R"({"prompt":["p")";
+  for (int index = 1; index < prompts; ++index) {
+    body += R"(,"p")";
+  }
+  return body + "]" + more + "}";
+}
+
+BOOST_AUTO_TEST_CASE(prompts_name_their_tenant_and_request) {
+  start(batch_of(2), 1);
+  start(batch_of(1), 1);
+  start(batch_of(1), 2);
+  const auto asked = [&](int index) -> auto& {
+    return engine.orders.at(index).request;
+  };
+  BOOST_TEST(asked(0).group.value() == asked(1).group.value());
+  BOOST_TEST(asked(0).group.value() != asked(2).group.value());
+  BOOST_TEST(asked(0).tenant == asked(2).tenant);
+  BOOST_TEST(asked(0).tenant != asked(3).tenant);
+  BOOST_TEST(asked(0).tenant.find("first") == std::string::npos);
+}
+
+BOOST_AUTO_TEST_CASE(an_abort_reaches_prompts_that_are_not_yet_submitted) {
+  start(batch_of(100));
+  BOOST_TEST(engine.orders.size() < 100U);
+  jobs.abort_all();
+  for (std::size_t prompt = 0; prompt < 100; ++prompt) {
+    accept(prompt);
+    BOOST_TEST(engine.orders[prompt].cancelled);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_tenant_that_fills_the_queue_leaves_places_for_another) {
+  for (int count = 0; count < 6; ++count) {
+    start(batch_of(1, R"(,"n":100)"), 1);
+  }
+  BOOST_TEST(client->status == 429);
+  start(batch_of(1, R"(,"n":100)"), 2);
+  BOOST_TEST(client->status == 0);
+  clients.front()->work.reset();
+  start(batch_of(1, R"(,"n":100)"), 1);
+  BOOST_TEST(client->status == 0);
+}
+
+BOOST_AUTO_TEST_CASE(unwritten_output_counts_against_the_buffers) {
+  const auto echo = [&](std::size_t order, tenant_id tenant) {
+    start(R"({"prompt":"p","echo":true,"n":100})", tenant);
+    engine.orders.at(order).answer(
+        generation_accepted{request_id(order),
+                            1,
+                            {{.id = 5, .bytes = std::string(tenant == 1 ? 20'000 : 2'000, 'x')}}});
+    return client->status;
+  };
+  BOOST_TEST(echo(0, 1) == 0);
+  BOOST_TEST(echo(1, 1) == 429);
+  BOOST_TEST(echo(2, 2) == 0);
+}
+
+BOOST_AUTO_TEST_CASE(a_stream_gives_back_what_it_has_written) {
+  start(R"({"prompt":"p","stream":true})");
+  accept(0);
+  say(0, "first");
+  say(0, "held", 100);
+  BOOST_TEST(client->held->size() > 0);
+  client->read();
+  BOOST_TEST(client->held->size() == 0);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -15,10 +15,12 @@ namespace {
 
 using testing::fails_with;
 
-command_line parse(const std::vector<std::string_view>& arguments, const char* api_key = nullptr) {
-  return parse_command_line(arguments, [&](std::string_view name) {
-    return name == "TROUPE_API_KEY" ? api_key : nullptr;
-  });
+using key_list = std::vector<std::string>;
+
+command_line parse(const std::vector<std::string_view>& arguments, const char* value = nullptr,
+                   std::string_view variable = "TROUPE_API_KEY") {
+  return parse_command_line(
+      arguments, [&](std::string_view name) { return name == variable ? value : nullptr; });
 }
 
 auto is_refused(const std::vector<std::string_view>& arguments, std::string_view part) {
@@ -76,8 +78,35 @@ BOOST_AUTO_TEST_CASE(foreign_flags_are_noted_or_refused) {
 }
 
 BOOST_AUTO_TEST_CASE(the_command_line_overrides_the_environment) {
-  BOOST_TEST(parse({}, "first").options.api_key == "first");
-  BOOST_TEST(parse({"--api-key", "second"}, "first").options.api_key == "second");
+  BOOST_TEST(parse({}, "first").options.api_keys == key_list{"first"});
+  const auto overridden = parse({"--api-key", "second"}, "first");
+  BOOST_TEST(overridden.options.api_keys == key_list{"second"});
+  BOOST_TEST(overridden.notes.at(0).find("command line replace") != std::string::npos);
+}
+
+BOOST_AUTO_TEST_CASE(several_keys_are_read_and_none_is_split) {
+  const auto keys = [](const command_line& parsed) { return parsed.options.api_keys; };
+  const key_list both{"a", "b"};
+  BOOST_TEST(keys(parse({"--api-key", "a", "--api-key=b", "--api-key", "a"})) == both);
+  BOOST_TEST(keys(parse({}, "a, b", "TROUPE_API_KEYS")) == both);
+  BOOST_TEST(keys(parse({}, "a\r\nb\r\n", "TROUPE_API_KEYS")) == both);
+  BOOST_TEST(keys(parse({"--api-key", "a,b c"})) == key_list{"a,b c"});
+  BOOST_TEST(keys(parse({}, "a,b c\n")) == key_list{"a,b c"});
+  BOOST_TEST(fails_with("line break", [] { parse({}, "a\nb"); }));
+  for (const auto* list : {"", ",", "a,,b"}) {
+    BOOST_TEST(fails_with("must not be empty", [&] { parse({}, list, "TROUPE_API_KEYS"); }));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(words_after_a_key_are_keys_only_if_they_can_be_nothing_else) {
+  const std::string first(16, 'a');
+  const std::string second(16, 'b');
+  BOOST_TEST(parse({"--api-key", first, second, "--port", "1"}).options.api_keys ==
+             (key_list{first, second}));
+  BOOST_TEST(is_refused({"--api-key", "open", "sesame"}, "argument 3 may be another key"));
+  BOOST_TEST(is_refused({"--api-key", "Bearer", first}, "repeat --api-key"));
+  BOOST_TEST(is_refused({"--api-key", first, "Qwen/Qwen3.5-27B-FP8"}, "repeat --api-key"));
+  BOOST_TEST(is_refused({"--admin-api-key", first, second}, "argument 3 is neither"));
 }
 
 BOOST_AUTO_TEST_CASE(keys_are_not_published) {
@@ -117,11 +146,16 @@ server_options configured(std::string_view text, std::vector<std::string_view> a
 }
 
 BOOST_AUTO_TEST_CASE(no_slip_leaves_the_server_open_or_shows_a_key) {
-  for (const auto* text : {"api-key:", "api-key: null", "api-key: #MARK", "admin_api_key: []"}) {
+  for (const auto* text :
+       {"api-key:", "api-key: null", "api-key: #MARK", "api-key: []", "admin_api_key: []"}) {
     BOOST_TEST(fails_with("must not be empty", [&] { configured(text); }));
   }
-  BOOST_TEST(configured("port: 1\rapi-key: k\r").api_key == "k");
-  BOOST_TEST(fails_with("takes one value", [] { configured("api-key: [a, b]"); }));
+  BOOST_TEST(configured("port: 1\rapi-key: k\r").api_keys == key_list{"k"});
+  for (const auto* text : {"api-key: [a, b]", "api-key:\n- a\n- b", "api-key: a\napi_key: b"}) {
+    BOOST_TEST(configured(text).api_keys == (key_list{"a", "b"}));
+  }
+  BOOST_TEST(configured("api-key: a, b").api_keys == key_list{"a, b"});
+  BOOST_TEST(fails_with("takes one value", [] { configured("admin-api-key: [a, b]"); }));
   BOOST_TEST(fails_with("line 2 is indented", [] { configured("api-key:\n  MARK=="); }));
   BOOST_TEST(fails_with("no-break space", [] { configured("api-key:\u00A0k"); }));
   BOOST_TEST(is_refused({"--api-key MARK"}, "--api-key and its value must be two arguments"));
