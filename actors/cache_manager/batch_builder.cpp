@@ -8,15 +8,21 @@ namespace {
 
 /// The fewest tokens for which a sequence waits a step, rather than compute them beside another.
 constexpr std::int32_t tokens_worth_waiting_for = 32;
+/// A seat with penalties is set up with a copy of its prompt. This bounds those of one batch.
+constexpr std::int64_t max_history_tokens = 1 << 20;
 
 }  // namespace
 
 batch_builder::batch_builder(const engine_options& options, const pool_opened& pool,
-                             pool_identity identity)
+                             pool_identity identity, const cache_stats& earlier)
     : cache_(pool.worker.geometry, pool.pool_bytes, !options.disable_radix_cache),
+      geometry_(pool.worker.geometry),
+      pool_bytes_(pool.pool_bytes),
       identity_(identity),
-      max_sequence_tokens_(pool.max_sequence_tokens) {
-  for (std::int32_t seat = options.max_running_requests - 1; seat >= 0; --seat) {
+      max_sequence_tokens_(pool.max_sequence_tokens),
+      totals_(earlier) {
+  for (std::int32_t seat = std::min(options.max_running_requests, options.step_tokens()) - 1;
+       seat >= 0; --seat) {
     free_seats_.emplace_back(seat);
   }
 }
@@ -36,6 +42,9 @@ built_step batch_builder::build(step_plan plan) {
   // Checkpoints come last, so that they take no room that a sequence needs.
   add_decodes(plan, step);
   add_prefills(plan, step);
+  step.planned.state_tokens = static_cast<std::int32_t>(cache_.policy().state_tokens());
+  step.planned.can_suspend =
+      cache_.reuses() && cache_.unheld_bytes() - suspended_bytes_ >= pool_bytes_ / 4;
   if (step.spans.empty()) {
     return {.planned = std::move(step.planned)};
   }
@@ -47,6 +56,7 @@ built_step batch_builder::build(step_plan plan) {
              .transfers = cache_.places().take_transfers(),
              .seats = std::move(step.seats)};
   work.sequences.reserve(step.spans.size());
+  step.planned.spans.reserve(step.spans.size());
   for (const share& part : step.spans) {
     work.sequences.push_back(translate(part));
     step.planned.spans.push_back({part.sequence->id, part.sequence->computed, part.length});
@@ -65,20 +75,21 @@ void batch_builder::flush() {
 
 cache_stats batch_builder::stats() const {
   cache_stats stats = cache_.stats();
-  stats.lookups = lookups_.lookups;
-  stats.hits = lookups_.hits;
-  stats.lookup_tokens = lookups_.lookup_tokens;
-  stats.hit_tokens = lookups_.hit_tokens;
-  stats.tokens_without_checkpoint = lookups_.tokens_without_checkpoint;
+  for (const auto total :
+       {&cache_stats::lookups, &cache_stats::hits, &cache_stats::lookup_tokens,
+        &cache_stats::hit_tokens, &cache_stats::tokens_without_checkpoint,
+        &cache_stats::checkpoints_taken, &cache_stats::evicted_pages,
+        &cache_stats::evicted_checkpoints, &cache_stats::moved_pages, &cache_stats::moved_states}) {
+    stats.*total += totals_.*total;
+  }
   return stats;
 }
 
 void batch_builder::audit() const {
   std::vector<const lease*> leases;
-  for (const auto& [id, sequence] : sequences_) {
-    if (sequence.running) {
-      leases.push_back(&sequence.held);
-    }
+  leases.reserve(running_.size());
+  for (const tracked_sequence* sequence : running_) {
+    leases.push_back(&sequence->held);
   }
   cache_.audit(leases);
 }
@@ -104,7 +115,14 @@ void batch_builder::depart(const departure& leaving) {
     const std::int32_t valid = leaving.reason == departure_reason::failed ? 0 : sequence.computed;
     cache_.release(std::move(sequence.held), first(sequence, valid), leaving.reason);
     free_seats_.push_back(sequence.seat);
+    std::erase(running_, &sequence);
     std::erase(prefilling_, &sequence);
+    promised_tokens_ -= sequence.spec->max_tokens + page_tokens;
+    if (leaving.reason == departure_reason::ended) {
+      replies_.record(sequence);
+    }
+  } else if (sequence.resumed) {
+    suspended_bytes_ -= bytes_for(sequence.prefill_tokens);
   }
   sequences_.erase(leaving.id);
 }
@@ -114,6 +132,7 @@ void batch_builder::arrive(arrival&& arrived, step_planned& planned) {
   const auto [entry, is_new] = sequences_.try_emplace(id, std::move(arrived));
   TROUPE_ENSURE(is_new);
   const tracked_sequence& sequence = entry->second;
+  suspended_bytes_ += sequence.resumed ? bytes_for(sequence.prefill_tokens) : 0;
   if (sequence.spec->max_tokens > max_sequence_tokens_ - sequence.prompt_tokens) {
     planned.too_long.push_back(id);
     return;
@@ -125,6 +144,7 @@ void batch_builder::arrive(arrival&& arrived, step_planned& planned) {
 }
 
 void batch_builder::add_decodes(const step_plan& plan, draft& step) {
+  step.spans.reserve(plan.decodes.size());
   for (const auto& [id, drafts] : plan.decodes) {
     if (step.tokens_left == 0) {
       return;
@@ -162,10 +182,11 @@ void batch_builder::add_prefills(const step_plan& plan, draft& step) {
   }
 }
 
-/// Once one candidate finds no room, none behind it is admitted, or a long prompt could starve.
 bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
   const sequence_spec& spec = *sequence.spec;
-  if (step.planned.pool_full() || spec.max_tokens > max_sequence_tokens_ - sequence.prompt_tokens ||
+  if (free_seats_.empty() || !step.planned.stalled.empty() || step.planned.passing_closed ||
+      step.history_tokens >= max_history_tokens ||
+      spec.max_tokens > max_sequence_tokens_ - sequence.prompt_tokens ||
       still_awaits_prefix(sequence)) {
     return false;
   }
@@ -173,14 +194,16 @@ bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
   if (cache_.reuses() && finds_leader(sequence, match.hit)) {
     return false;
   }
-  auto held = cache_.admit(spec.owner, first(sequence, sequence.prefill_tokens), match);
+  auto held = has_room(sequence, match, step)
+                  ? cache_.admit(spec.owner, first(sequence, sequence.prefill_tokens), match)
+                  : std::nullopt;
   if (!held) {
     step.planned.no_room.push_back(sequence.id);
     return false;
   }
 
-  TROUPE_ENSURE(!free_seats_.empty());
   sequence.running = true;
+  sequence.passed = !step.planned.no_room.empty();
   sequence.held = std::move(*held);
   sequence.seat = free_seats_.back();
   free_seats_.pop_back();
@@ -190,11 +213,62 @@ bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
         checkpoint_policy::hints(sequence.prompt_tokens, spec.boundaries, sequence.is_warm_up()),
         match, sequence.prefill_tokens);
   }
+  running_.push_back(&sequence);
   prefilling_.push_back(&sequence);
+  promised_tokens_ += spec.max_tokens + page_tokens;
+  suspended_bytes_ -= sequence.resumed ? bytes_for(sequence.prefill_tokens) : 0;
+  if (step.forecast) {
+    step.forecast->add(outlook_of(sequence, cache_.own_bytes(sequence.held)));
+  }
   step.seats.push_back(sequence.set_up_seat());
-  step.planned.admissions.push_back({sequence.id, match.hit, match.matched});
+  step.history_tokens += std::ssize(step.seats.back().history);
+  step.planned.admissions.push_back({sequence.id, match.hit, match.matched, sequence.passed});
   count_lookup(sequence, match);
   return true;
+}
+
+/// Others may pass the first candidate that has no room, until it lacks only what they have taken.
+bool batch_builder::has_room(const tracked_sequence& sequence, const prefix_match& match,
+                             draft& step) {
+  const std::int64_t unheld_bytes = cache_.unheld_bytes();
+  const std::int64_t rivals =
+      std::min(std::ssize(sequences_) - std::ssize(running_), std::ssize(free_seats_));
+  const std::int64_t most_bytes = bytes_for(sequence.prompt_tokens + sequence.spec->max_tokens);
+  if (promised_tokens_ * geometry_.token_bytes + rivals * most_bytes <= unheld_bytes) {
+    return true;
+  }
+  if (!step.forecast) {
+    step.forecast.emplace(geometry_, pool_bytes_);
+    for (const tracked_sequence* other : running_) {
+      step.forecast->add(outlook_of(*other, cache_.own_bytes(other->held)));
+    }
+  }
+  const outlook newcomer =
+      outlook_of(sequence, cache_.bytes_to_admit(match, sequence.prefill_tokens));
+  if (step.forecast->has_room(newcomer, unheld_bytes, rivals)) {
+    return true;
+  }
+  step.planned.passing_closed =
+      step.planned.no_room.empty() &&
+      step.forecast->has_room_without_passers(newcomer, unheld_bytes, rivals);
+  return false;
+}
+
+outlook batch_builder::outlook_of(const tracked_sequence& sequence, std::int64_t own_bytes) const {
+  const std::int32_t steps = replies_.remaining(sequence);
+  const auto pages = std::max<std::int32_t>(pages_for(sequence.prefill_tokens),
+                                            static_cast<std::int32_t>(sequence.held.pages.size()));
+  return {.steps = steps,
+          .spare_tokens = pages * page_tokens - sequence.known(),
+          .own_bytes = own_bytes,
+          .passed = sequence.passed,
+          .is_guess = std::ssize(sequence.generated) + steps < sequence.spec->max_tokens &&
+                      !sequence.spec->stop_tokens.empty(),
+          .ends_at_limit = std::ssize(sequence.generated) + steps == sequence.spec->max_tokens};
+}
+
+std::int64_t batch_builder::bytes_for(std::int32_t tokens) const {
+  return mamba_radix_cache::pool_bytes_for(geometry_, tokens);
 }
 
 bool batch_builder::still_awaits_prefix(tracked_sequence& sequence) {
@@ -248,11 +322,11 @@ void batch_builder::count_lookup(const tracked_sequence& sequence, const prefix_
   if (sequence.resumed) {
     return;
   }
-  ++lookups_.lookups;
-  lookups_.hits += match.hit > 0 ? 1 : 0;
-  lookups_.lookup_tokens += sequence.prefill_tokens;
-  lookups_.hit_tokens += match.hit;
-  lookups_.tokens_without_checkpoint += match.matched - match.hit;
+  ++totals_.lookups;
+  totals_.hits += match.hit > 0 ? 1 : 0;
+  totals_.lookup_tokens += sequence.prefill_tokens;
+  totals_.hit_tokens += match.hit;
+  totals_.tokens_without_checkpoint += match.matched - match.hit;
 }
 
 /// Grants the wishes that fall within this step, those that matter most first.

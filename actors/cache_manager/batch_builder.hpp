@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "troupe/actors/cache_manager/tracked_sequence.hpp"
+#include "troupe/actors/cache_manager/growth_forecast.hpp"
 #include "troupe/config/engine_options.hpp"
 
 namespace troupe::cache {
@@ -17,7 +17,9 @@ struct built_step {
 
 class batch_builder {
 public:
-  batch_builder(const engine_options& options, const pool_opened& pool, pool_identity identity);
+  /// The totals go on from those of `earlier`, the pool before a restart.
+  batch_builder(const engine_options& options, const pool_opened& pool, pool_identity identity,
+                const cache_stats& earlier = {});
 
   built_step build(step_plan plan);
   /// No sequence may be running.
@@ -41,6 +43,8 @@ private:
     std::vector<share> spans;
     std::vector<seat_setup> seats;
     std::int32_t tokens_left = 0;
+    std::int64_t history_tokens = 0;          ///< In `seats`.
+    std::optional<growth_forecast> forecast;  ///< Made when an admission needs it.
   };
 
   tracked_sequence& find(sequence_id id);
@@ -52,6 +56,9 @@ private:
   void add_decodes(const step_plan& plan, draft& step);
   void add_prefills(const step_plan& plan, draft& step);
   bool admit(tracked_sequence& sequence, draft& step);
+  bool has_room(const tracked_sequence& sequence, const prefix_match& match, draft& step);
+  outlook outlook_of(const tracked_sequence& sequence, std::int64_t own_bytes) const;
+  std::int64_t bytes_for(std::int32_t tokens) const;
   bool still_awaits_prefix(tracked_sequence& sequence);
   bool finds_leader(tracked_sequence& sequence, std::int32_t hit);
   void count_lookup(const tracked_sequence& sequence, const prefix_match& match);
@@ -61,14 +68,20 @@ private:
   void publish(const share& part);
 
   mamba_radix_cache cache_;
+  cache_geometry geometry_;
+  std::int64_t pool_bytes_;
   pool_identity identity_;
   std::int32_t max_sequence_tokens_;
   std::unordered_map<sequence_id, tracked_sequence> sequences_;
+  std::vector<tracked_sequence*> running_;
   std::vector<tracked_sequence*> prefilling_;
   std::vector<seat_id> free_seats_;
   std::vector<token_id> joined_;  ///< Backs `first` where that reaches past the prompt.
   std::uint64_t batches_ = 0;
-  cache_stats lookups_;  ///< Only the totals of lookups.
+  reply_lengths replies_;
+  std::int64_t promised_tokens_ = 0;  ///< The running sequences' `max_tokens`, and a page each.
+  std::int64_t suspended_bytes_ = 0;  ///< What the waiting sequences held before their preemption.
+  cache_stats totals_;                ///< Lookups, and all that earlier pools counted.
 };
 
 }  // namespace troupe::cache

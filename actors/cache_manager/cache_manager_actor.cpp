@@ -105,7 +105,7 @@ private:
   void size_and_bind(const step_result_sink& results) {
     pool_opened pool;
     try {
-      pool = cache::size_pool(options_, reports_);
+      pool = cache::size_pool(options_, reports_, builder_.has_value());
     } catch (const std::exception& thrown) {
       fail_opening(to_caf_error(to_error(thrown)));
       return;
@@ -120,7 +120,8 @@ private:
           .then(
               in_this_epoch<worker_bound>([this, pool](worker_bound) {
                 if (--unanswered_ == 0) {
-                  builder_.emplace(options_, pool, identity_);
+                  builder_.emplace(options_, pool, identity_,
+                                   builder_ ? builder_->stats() : cache_stats{});
                   opening_.deliver(pool);
                 }
               }),

@@ -62,6 +62,25 @@ void mamba_radix_cache::expect(const prefix_match& match) {
   }
 }
 
+// Sequences share pages from position 0 on, so along a path the number of holders only falls.
+std::int64_t mamba_radix_cache::bytes_to_admit(const prefix_match& match,
+                                               std::int32_t length) const {
+  std::int64_t pages = pages_for(length);
+  if (match.node != nullptr) {
+    const auto path = radix_tree::full_pages_to(*match.node);
+    const auto is_held = [&](virtual_page page) { return pool_.holders(page) > 0; };
+    pages -= std::partition_point(path.begin(), path.begin() + match.hit / page_tokens, is_held) -
+             path.begin();
+  }
+  return geometry_.state_bytes + pages * geometry_.page_bytes();
+}
+
+std::int64_t mamba_radix_cache::own_bytes(const lease& held) const {
+  const auto is_shared = [&](virtual_page page) { return pool_.holders(page) > 1; };
+  const auto pages = held.pages.end() - std::ranges::partition_point(held.pages, is_shared);
+  return geometry_.state_bytes + pages * geometry_.page_bytes();
+}
+
 std::optional<lease> mamba_radix_cache::admit(const cache_namespace& owner,
                                               std::span<const token_id> tokens,
                                               const prefix_match& match) {
@@ -76,8 +95,7 @@ std::optional<lease> mamba_radix_cache::admit(const cache_namespace& owner,
   const std::int64_t page_bytes = (page_count - std::ssize(held.pages)) * geometry_.page_bytes();
   const bool take_over = takes_over(start, page_bytes + geometry_.state_bytes);
   const std::int64_t new_bytes = page_bytes + (take_over ? 0 : geometry_.state_bytes);
-  const std::int64_t kept_bytes =
-      (start.checkpoint ? geometry_.state_bytes : 0) + leases_ * geometry_.page_bytes();
+  const std::int64_t kept_bytes = start.checkpoint ? geometry_.state_bytes : 0;
   set_pinned(start, true);
   const bool fits = new_bytes + kept_bytes <= pool_.unheld_bytes() &&
                     make_room(new_bytes, eviction_ranking::any_worth);

@@ -49,8 +49,13 @@ public:
   prefix_match match(const cache_namespace& owner, std::span<const token_id> tokens);
   /// Notes that a waiting sequence hopes for this hit, which delays its eviction.
   void expect(const prefix_match& match);
+  /// What `admit` would take of the bytes that no sequence holds, for `length` tokens.
+  std::int64_t bytes_to_admit(const prefix_match& match, std::int32_t length) const;
+  /// What a lease shares with no other.
+  std::int64_t own_bytes(const lease& held) const;
+  std::int64_t unheld_bytes() const { return pool_.unheld_bytes(); }
   /// Takes a state and pages for all of `tokens`, set up to continue after the hit, or takes
-  /// nothing. While others run, it leaves each of them room for a page.
+  /// nothing.
   std::optional<lease> admit(const cache_namespace& owner, std::span<const token_id> tokens,
                              const prefix_match& match);
   /// Makes the lease cover `length` tokens, at most one page more than it does.

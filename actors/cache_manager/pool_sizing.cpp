@@ -9,7 +9,8 @@
 
 namespace troupe::cache {
 
-pool_opened size_pool(const engine_options& options, std::span<const worker_report> reports) {
+pool_opened size_pool(const engine_options& options, std::span<const worker_report> reports,
+                      bool is_restart) {
   TROUPE_ENSURE(!reports.empty() && reports.front().geometry.token_bytes > 0);
   const cache_geometry geometry = reports.front().geometry;
   std::int64_t free_bytes = reports.front().free_bytes;
@@ -22,17 +23,19 @@ pool_opened size_pool(const engine_options& options, std::span<const worker_repo
     suggested_bytes = std::min(suggested_bytes, report.suggested_bytes);
   }
 
-  const std::int64_t pool_bytes = options.cache_memory.value_or(suggested_bytes);
+  const bool is_asked_for =
+      options.cache_memory && !(is_restart && *options.cache_memory > free_bytes);
+  const std::int64_t pool_bytes = is_asked_for ? *options.cache_memory : suggested_bytes;
   const std::int64_t least_bytes = mamba_radix_cache::pool_bytes_for(geometry, page_tokens);
-  if (options.cache_memory && pool_bytes > free_bytes) {
+  if (is_asked_for && pool_bytes > free_bytes) {
     throw failure(errc::out_of_memory,
                   fmt::format("--cache-memory is {}, but the device has only {} free",
                               format_byte_size(pool_bytes), format_byte_size(free_bytes)),
                   "cache_memory");
   }
   if (pool_bytes < least_bytes) {
-    const char* source = options.cache_memory ? "--cache-memory is" : "the device leaves the cache";
-    throw failure(options.cache_memory ? errc::invalid_options : errc::out_of_memory,
+    const char* source = is_asked_for ? "--cache-memory is" : "the device leaves the cache";
+    throw failure(is_asked_for ? errc::invalid_options : errc::out_of_memory,
                   fmt::format("{} {}, but one request of {} tokens needs {} ({} bytes)", source,
                               format_byte_size(std::max<std::int64_t>(pool_bytes, 0)), page_tokens,
                               format_byte_size(least_bytes), least_bytes),

@@ -24,6 +24,7 @@ struct tracked_sequence : arrival {
   std::optional<awaited_prefix> awaited;
   // From its admission on.
   bool running = false;
+  bool passed = false;  ///< As in `admission`.
   lease held;
   seat_id seat;
   std::int32_t computed = 0;            ///< By the batches before the one being built.

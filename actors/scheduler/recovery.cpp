@@ -1,6 +1,8 @@
 // The part of the scheduler that carries sequences over the death of the workers.
 #include <algorithm>
 
+#include <fmt/core.h>
+
 #include "troupe/actors/scheduler/scheduler.hpp"
 
 namespace troupe::scheduling {
@@ -8,15 +10,17 @@ namespace troupe::scheduling {
 void scheduler::lose_workers() {
   TROUPE_ENSURE(!plan_is_out_);
   blame_steps_in_flight();
-  for (auto entry = waiting_.rbegin(); entry != waiting_.rend(); ++entry) {
-    send_back(find(entry->second));
+  const auto waiting = queue_.next(queue_.waiting());
+  for (auto sequence = waiting.rbegin(); sequence != waiting.rend(); ++sequence) {
+    leave_queue(**sequence);
+    send_back(**sequence);
   }
   for (auto sequence = running_.rbegin(); sequence != running_.rend(); ++sequence) {
+    queue_.leave_seat(**sequence);
     if (!(*sequence)->has_ended()) {
       send_back(**sequence);
     }
   }
-  waiting_.clear();
   running_.clear();
   leaving_.clear();
   for (auto next = sequences_.begin(); next != sequences_.end();) {
@@ -28,10 +32,31 @@ void scheduler::lose_workers() {
   in_flight_.clear();
   unreported_.clear();
   first_live_step_ = next_step_;
-  pool_full_ = false;
+  has_stalled_ = false;
   isolating_ =
       isolating_ || std::any_of(arriving_.begin(), arriving_.end(),
                                 [](const auto* sequence) { return sequence->is_suspect(); });
+}
+
+void scheduler::limit_context(std::int32_t context_length) {
+  for (scheduled_sequence* sequence : std::exchange(arriving_, {})) {
+    if (sequence->known() + std::min(sequence->spec().max_tokens, 1) > context_length) {
+      output_.sequences.push_back(sequence->fail(
+          {errc::context_overflow,
+           fmt::format("the workers restarted with less memory: the context length is {} tokens, "
+                       "and this request has {}",
+                       context_length, sequence->known())}));
+      forget(*sequence);
+      continue;
+    }
+    if (const auto room = context_length - sequence->prompt_tokens;
+        sequence->spec().max_tokens > room) {
+      sequence_spec shortened = sequence->spec();
+      shortened.max_tokens = room;
+      sequence->request->spec = std::make_shared<const sequence_spec>(std::move(shortened));
+    }
+    arriving_.push_back(sequence);
+  }
 }
 
 void scheduler::blame_steps_in_flight() {
@@ -63,7 +88,7 @@ void scheduler::clear_of_suspicion(scheduled_sequence& sequence) const {
 }
 
 void scheduler::add_next_suspect(step_plan& plan) {
-  if (!running_.empty() || !waiting_.empty() || !in_flight_.empty()) {
+  if (!running_.empty() || queue_.waiting() > 0 || !in_flight_.empty()) {
     return;
   }
   const auto suspect = std::find_if(arriving_.begin(), arriving_.end(),

@@ -22,13 +22,12 @@ std::optional<generation_end> end_of(const sequence_spec& spec, std::span<const 
 
 }  // namespace
 
-scheduled_sequence::scheduled_sequence(sequence_id name,
-                                       std::shared_ptr<const sequence_spec> shared,
+scheduled_sequence::scheduled_sequence(sequence_id name, std::shared_ptr<submission> shared,
                                        std::uint64_t own_seed)
     : id(name),
-      spec(std::move(shared)),
+      request(std::move(shared)),
       seed(own_seed),
-      prompt_tokens(static_cast<std::int32_t>(spec->prompt.size())) {}
+      prompt_tokens(static_cast<std::int32_t>(spec().prompt.size())) {}
 
 bool scheduled_sequence::can_depart() const {
   if (leaving == departure_reason::preempted) {
@@ -39,13 +38,13 @@ bool scheduled_sequence::can_depart() const {
 
 arrival scheduled_sequence::make_arrival() const {
   arrival arrived{.id = id,
-                  .spec = spec,
+                  .spec = request->spec,
                   .seed = seed,
                   .generated = generated,
                   .resumed = cache.preemptions > 0};
-  if (spec->logprobs.prompt_after && generated.empty()) {
+  if (spec().logprobs.prompt_after && generated.empty()) {
     arrived.score_from =
-        *spec->logprobs.prompt_after + static_cast<std::int32_t>(prompt_scores.size());
+        *spec().logprobs.prompt_after + static_cast<std::int32_t>(prompt_scores.size());
   }
   return arrived;
 }
@@ -57,7 +56,7 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
     auto output = fail({errc::internal, "the model's logits are not finite for this input"});
     return has_reader ? std::optional(std::move(output)) : std::nullopt;
   }
-  TROUPE_ENSURE(result.tokens.empty() != (spec->max_tokens > 0 && end >= prefill_tokens));
+  TROUPE_ENSURE(result.tokens.empty() != (spec().max_tokens > 0 && end >= prefill_tokens));
   std::move(result.prompt_scores.begin(), result.prompt_scores.end(),
             std::back_inserter(prompt_scores));
   if (end < prefill_tokens) {
@@ -77,7 +76,7 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
   std::size_t kept = 0;
   do {
     kept = std::min(kept + 1, output.tokens.size());
-    output.end = end_of(*spec, std::span(generated).first(before + kept));
+    output.end = end_of(spec(), std::span(generated).first(before + kept));
   } while (!output.end && kept < output.tokens.size());
   if (output.end) {
     output.tokens.resize(kept);

@@ -15,12 +15,24 @@ enum class phase : std::uint8_t {
   running,
 };
 
+struct tenant_account;
+struct group_account;
+
+/// What the samples of one prompt share.
+struct submission {
+  std::shared_ptr<const sequence_spec> spec;
+  tenant_account* tenant = nullptr;
+  group_account* group = nullptr;
+  std::int64_t start = 0;  ///< Where on the tenant's clock their deadlines are counted from.
+  std::int64_t sequences = 0;
+  std::int64_t running = 0;
+};
+
 struct scheduled_sequence {
-  scheduled_sequence(sequence_id name, std::shared_ptr<const sequence_spec> shared,
-                     std::uint64_t own_seed);
+  scheduled_sequence(sequence_id name, std::shared_ptr<submission> shared, std::uint64_t own_seed);
 
   sequence_id id;
-  std::shared_ptr<const sequence_spec> spec;
+  std::shared_ptr<submission> request;
   std::uint64_t seed;
   std::vector<token_id> generated;  ///< The output that has come back.
   std::int32_t prompt_tokens;
@@ -28,8 +40,10 @@ struct scheduled_sequence {
   cache_usage cache;
 
   scheduling::phase phase = phase::arriving;
-  std::int64_t submitted_at = 0;  ///< On the scheduler's clock, like the deadline.
-  std::int64_t deadline = 0;
+  std::uint64_t since = 0;          ///< The step at which it began to wait, or to run.
+  std::int64_t deadline = 0;        ///< On its tenant's clock.
+  std::uint64_t next_claim = 0;     ///< No other is preempted for it before this step.
+  bool passed = false;              ///< As in `admission`.
   std::int32_t prefill_tokens = 0;  ///< Those that it last arrived with.
   std::int32_t planned = 0;         ///< Positions that were hit or have been given to a step.
   std::int32_t steps_in_flight = 0;
@@ -40,12 +54,15 @@ struct scheduled_sequence {
   std::int32_t crashes = 0;
   std::int32_t cleared_at = 0;
 
+  const sequence_spec& spec() const { return *request->spec; }
+  tenant_account& tenant() const { return *request->tenant; }
+  group_account& group() const { return *request->group; }
   bool is_suspect() const { return crashes >= 2; }
   std::int32_t known() const { return prompt_tokens + static_cast<std::int32_t>(generated.size()); }
   bool has_ended() const { return leaving && *leaving != departure_reason::preempted; }
   bool wants_prefill() const { return !leaving && planned < prefill_tokens; }
   bool wants_decode() const {
-    return !leaving && planned >= prefill_tokens && planned + 1 - prompt_tokens < spec->max_tokens;
+    return !leaving && planned >= prefill_tokens && planned + 1 - prompt_tokens < spec().max_tokens;
   }
   /// Whether the cache can be told all that its state has consumed, and no output would be lost.
   bool can_depart() const;

@@ -9,29 +9,30 @@ namespace troupe::scheduling {
 scheduler::scheduler(const engine_options& options)
     : token_budget_(options.step_tokens()),
       max_running_(options.max_running_requests),
+      seats_(std::min(options.max_running_requests, options.step_tokens())),
       max_queued_(options.max_queued_requests),
       pacer_(options.step_tokens()) {}
 
 void scheduler::submit(submit_sequences submitted) {
   // Those that the next step can start do not count as queued.
-  const std::int64_t room = max_queued_ + (pool_full_ ? 0 : free_seats()) - queued();
-  if (std::ssize(submitted.seeds) > room) {
+  const bool pool_full = blocked_ != nullptr || has_stalled_;
+  const std::int64_t places = max_queued_ + (pool_full ? std::ssize(running_) : max_running_);
+  const std::int64_t samples = std::ssize(submitted.seeds);
+  if (!queue_.has_room(submitted.spec, &account::sequences, samples, places)) {
     throw failure(errc::overloaded,
                   fmt::format("the queue is full: --max-queued-requests is {}", max_queued_));
   }
-  const std::int64_t tokens = std::ssize(submitted.spec.prompt) * std::ssize(submitted.seeds);
-  if (held_tokens_ > 0 && held_tokens_ + tokens > max_held_tokens) {
+  if (!is_empty() && !queue_.has_room(submitted.spec, &account::prompt_tokens,
+                                      std::ssize(submitted.spec.prompt), max_held_tokens)) {
     throw failure(
         errc::overloaded,
         fmt::format("the queue is full: its prompts may come to {} tokens", max_held_tokens));
   }
-  held_tokens_ += tokens;
-  const auto spec = std::make_shared<const sequence_spec>(std::move(submitted.spec));
-  for (std::size_t sample = 0; sample < submitted.seeds.size(); ++sample) {
+  const auto request = queue_.open(std::move(submitted.spec), submitted.first_id, samples);
+  for (std::int64_t sample = 0; sample < samples; ++sample) {
     const sequence_id id{submitted.first_id.value() + sample};
-    const auto [entry, is_new] = sequences_.try_emplace(id, id, spec, submitted.seeds[sample]);
+    const auto [entry, is_new] = sequences_.try_emplace(id, id, request, submitted.seeds[sample]);
     TROUPE_ENSURE(is_new);
-    entry->second.submitted_at = clock_;
     arriving_.push_back(&entry->second);
   }
 }
@@ -61,14 +62,18 @@ std::optional<step_plan> scheduler::next_plan() {
   add_departures(plan);
   add_arrivals(plan);
   const bool has_news = !plan.departures.empty() || !plan.arrivals.empty();
-  worth_planning_ = worth_planning_ || has_news;
+  if (has_news) {
+    worth_planning_ = true;
+    next_retry_ = 0;
+  }
   if (worth_planning_ && std::ssize(in_flight_) < max_steps_in_flight) {
+    claim_seat();
     add_candidates(plan);
     worth_planning_ = false;
-    pool_full_ = pool_full_ && !running_.empty();
   }
   if (!has_news && plan.decodes.empty() && plan.prefills.empty()) {
-    return std::nullopt;
+    // A sequence that was preempted just now may be able to depart at once.
+    return has_departures() ? next_plan() : std::nullopt;
   }
   plan.sampled = std::exchange(unreported_, {});
   plan_is_out_ = true;
@@ -80,8 +85,8 @@ void scheduler::on_planned(step_planned planned) {
   TROUPE_ENSURE(plan_is_out_ && planned.step + 1 == next_step_);
   plan_is_out_ = false;
   for (const expected_hit& expected : planned.expected_hits) {
-    if (scheduled_sequence& sequence = find(expected.id); leave_queue(sequence)) {
-      enqueue(sequence, expected.tokens);
+    if (scheduled_sequence& sequence = find(expected.id); queue_.dequeue(sequence)) {
+      queue_.enqueue(sequence, expected.tokens);
       worth_planning_ = true;
     }
   }
@@ -95,12 +100,7 @@ void scheduler::on_planned(step_planned planned) {
   for (const admission& admitted : planned.admissions) {
     start(admitted);
   }
-  if (!planned.stalled.empty()) {
-    preempt_for(planned.stalled.front());
-  }
-  if (planned.pool_full() || !planned.spans.empty()) {
-    pool_full_ = planned.pool_full();
-  }
+  handle_shortage(planned);
   if (!planned.spans.empty()) {
     record(std::move(planned));
   }
@@ -148,16 +148,10 @@ scheduled_sequence& scheduler::find(sequence_id id) {
   return found->second;
 }
 
-bool scheduler::leave_queue(const scheduled_sequence& sequence) {
-  return waiting_.erase({sequence.deadline, sequence.id}) > 0;
-}
-
-/// A preempted sequence has been waited for already, so it goes ahead of all that came after it.
-void scheduler::enqueue(scheduled_sequence& sequence, std::int32_t expected_hit) {
-  const std::int32_t cold_tokens =
-      sequence.cache.preemptions > 0 ? 0 : sequence.prefill_tokens - expected_hit;
-  sequence.deadline = sequence.submitted_at + patience * cold_tokens;
-  waiting_.emplace(sequence.deadline, sequence.id);
+void scheduler::leave_queue(scheduled_sequence& sequence) {
+  queue_.dequeue(sequence);
+  claimant_ = claimant_ == &sequence ? nullptr : claimant_;
+  blocked_ = blocked_ == &sequence ? nullptr : blocked_;
 }
 
 void scheduler::note_leaving(scheduled_sequence& sequence) {
@@ -188,7 +182,10 @@ void scheduler::add_departures(step_plan& plan) {
     }
     const departure leaves{sequence->id, *sequence->leaving};
     plan.departures.push_back(leaves);
-    std::erase(running_, sequence);
+    if (std::erase(running_, sequence) > 0) {
+      queue_.leave_seat(*sequence);
+    }
+    has_stalled_ = false;
     if (sequence->has_ended()) {
       forget(*sequence);
     } else {
@@ -200,7 +197,8 @@ void scheduler::add_departures(step_plan& plan) {
 void scheduler::add_arrival(step_plan& plan, scheduled_sequence& sequence) {
   sequence.phase = phase::waiting;
   sequence.prefill_tokens = sequence.known();
-  enqueue(sequence, 0);
+  sequence.since = next_step_;
+  queue_.enqueue(sequence, 0);
   plan.arrivals.push_back(sequence.make_arrival());
 }
 
@@ -215,20 +213,49 @@ void scheduler::add_arrivals(step_plan& plan) {
   }
 }
 
-void scheduler::add_candidates(step_plan& plan) const {
-  std::vector<std::pair<std::int64_t, sequence_id>> prefills;
-  for (const scheduled_sequence* sequence : running_) {
+/// The waiting sequences to offer, in order. The cache manager admits them while it has seats.
+std::vector<scheduled_sequence*> scheduler::choose_waiting() const {
+  if (free_seats() == 0 || queue_.waiting() == 0) {
+    return {};
+  }
+  if (claimant_ != nullptr) {
+    return std::vector(leaving_.empty() ? 1 : 0, claimant_);
+  }
+  if (blocked_ == nullptr) {
+    return queue_.next(free_seats());
+  }
+  if (next_step_ < next_retry_ && !running_.empty()) {
+    return {};
+  }
+  auto chosen = queue_.next(lookahead);
+  std::erase(chosen, blocked_);
+  chosen.insert(chosen.begin(), blocked_);
+  return chosen;
+}
+
+void scheduler::add_candidates(step_plan& plan) {
+  std::vector<scheduled_sequence*> prefilling;
+  plan.decodes.reserve(running_.size());
+  for (scheduled_sequence* sequence : running_) {
     if (sequence->wants_decode()) {
       plan.decodes.push_back({sequence->id});
     } else if (sequence->wants_prefill()) {
-      prefills.emplace_back(sequence->deadline, sequence->id);
+      prefilling.push_back(sequence);
     }
   }
-  std::copy_n(waiting_.begin(), std::min(free_seats(), std::ssize(waiting_)),
-              std::back_inserter(prefills));
-  std::sort(prefills.begin(), prefills.end());
-  for (const auto& [deadline, id] : prefills) {
-    plan.prefills.push_back(id);
+  std::ranges::sort(prefilling, prefills_first);
+  const auto waiting = choose_waiting();
+  claimant_offered_ = claimant_ != nullptr && !waiting.empty();
+  auto next = prefilling.begin();
+  for (const scheduled_sequence* sequence : waiting) {
+    for (; !claimant_offered_ && next != prefilling.end() && prefills_first(*next, sequence);
+         ++next) {
+      plan.prefills.push_back((*next)->id);
+    }
+    plan.prefills.push_back(sequence->id);
+  }
+  for (; next != prefilling.end(); ++next) {
+    plan.prefills.push_back((*next)->id);
   }
   if (!plan.decodes.empty()) {
     plan.work_budget = pacer_.work_budget();
@@ -236,7 +263,7 @@ void scheduler::add_candidates(step_plan& plan) const {
 }
 
 void scheduler::forget(const scheduled_sequence& sequence) {
-  held_tokens_ -= sequence.prompt_tokens;
+  queue_.close(sequence);
   sequences_.erase(sequences_.find(sequence.id));
 }
 
@@ -250,7 +277,35 @@ void scheduler::start(const admission& admitted) {
     sequence.cache.matched_tokens = admitted.matched_tokens;
   }
   running_.push_back(&sequence);
-  clock_ += admission_ticks;
+  queue_.take_seat(sequence);
+  sequence.passed = admitted.passed;
+  sequence.since = last_admission_ = next_step_;
+}
+
+/// Nobody is preempted while another's memory is about to come back.
+void scheduler::handle_shortage(const step_planned& planned) {
+  can_suspend_ = planned.can_suspend;
+  state_tokens_ = planned.state_tokens;
+  if (planned.pool_full() || !planned.spans.empty()) {
+    has_stalled_ = !planned.stalled.empty();
+  }
+  const bool was_offered = std::exchange(claimant_offered_, false);
+  if (!planned.no_room.empty()) {
+    next_retry_ = next_step_ + retry_steps;
+    if (scheduled_sequence& first = find(planned.no_room.front()); !blocked_ && !first.leaving) {
+      blocked_ = &first;
+      worth_planning_ = true;  // Others may fit.
+    }
+  }
+  if (!leaving_.empty()) {
+    return;
+  }
+  if (!planned.stalled.empty()) {
+    relieve(planned.stalled);
+  } else if (was_offered || claimant_ == nullptr) {
+    claim_memory(planned);
+    worth_planning_ = worth_planning_ || was_offered;
+  }
 }
 
 void scheduler::record(step_planned planned) {
@@ -262,21 +317,11 @@ void scheduler::record(step_planned planned) {
     if (share.position < sequence.prefill_tokens) {
       step.prefill_work += share.length * token_work(share.position);
       totals_.prefill_tokens += share.length;
-      clock_ += share.length;
+      queue_.charge_prefill(sequence, share.length);
     }
   }
   in_flight_.push_back(std::move(step));
   worth_planning_ = true;
-}
-
-/// The youngest gives way, so the oldest always finishes. If the youngest itself is stalled, it
-/// waits where it is. Nobody is preempted while another's memory is about to come back.
-void scheduler::preempt_for(sequence_id stalled) {
-  scheduled_sequence& youngest = *running_.back();
-  if (leaving_.empty() && youngest.id != stalled) {
-    youngest.leaving = departure_reason::preempted;
-    note_leaving(youngest);
-  }
 }
 
 void scheduler::absorb(step_result result) {
@@ -285,6 +330,8 @@ void scheduler::absorb(step_result result) {
   in_flight_.pop_front();
   TROUPE_ENSURE(result.step == step.step && result.sequences.size() == step.spans.size());
 
+  output_.sequences.reserve(step.spans.size());
+  unreported_.reserve(step.spans.size());
   for (std::size_t index = 0; index < step.spans.size(); ++index) {
     const planned_span& share = step.spans[index];
     TROUPE_ENSURE(result.sequences[index].id == share.id);

@@ -3,30 +3,28 @@
 
 #include <deque>
 #include <optional>
-#include <set>
 #include <span>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "troupe/actors/scheduler/fair_queue.hpp"
 #include "troupe/actors/scheduler/prefill_pacer.hpp"
-#include "troupe/actors/scheduler/scheduled_sequence.hpp"
 #include "troupe/config/engine_options.hpp"
 #include "troupe/protocol/control.hpp"
 
 namespace troupe::scheduling {
 
-/// Decodes go first. Prefills, running or waiting, follow by deadline: the time of submission plus
-/// a multiple of the tokens to compute, on a clock that counts the prefill served. So short and
-/// cached prompts overtake long and cold ones, but each only for a bounded amount of work.
+/// Decodes go first, and prefills follow in the order of the `fair_queue`. A running sequence is
+/// preempted when its tenant or request holds more than its part of the seats or the pool.
 ///
 /// After every event, call `next_plan` and `take_output`. One plan is out at a time.
 class scheduler {
 public:
-  /// How many tokens of others may pass a prompt for each token that it has to compute.
-  static constexpr std::int64_t patience = 4;
-  /// What an admission adds to the clock, so that fully cached prompts cannot pass without end.
-  static constexpr std::int64_t admission_ticks = 256;
+  /// How long a sequence keeps its place before it may have to give it to an equal.
+  static constexpr std::uint64_t turn_steps = 256;
+  /// How long a sequence waits between claims, and how long the queue stands still before a turn.
+  static constexpr std::uint64_t claim_interval_steps = 32;
   /// Prompt tokens that one plan may carry beyond its first arrival, which bounds a step's cost.
   static constexpr std::int64_t max_arrival_tokens = 1 << 17;
   /// Of all requests' prompts together, which no other limit counts.
@@ -47,6 +45,10 @@ public:
   /// and one that crashes the workers alone fails.
   void lose_workers();
 
+  /// After `lose_workers`: the new pool may hold less. Sequences that are already too long fail,
+  /// and the others end at this length at the latest.
+  void limit_context(std::int32_t context_length);
+
   /// Unset while a plan is out, and when there is nothing new to ask.
   std::optional<step_plan> next_plan();
   step_output take_output() { return std::exchange(output_, {}); }
@@ -62,6 +64,12 @@ public:
   engine_stats stats() const;
 
 private:
+  /// While the pool is full: how often waiting sequences are offered again if nothing has changed,
+  /// how many, and how many of them may claim memory for one tenant.
+  static constexpr std::uint64_t retry_steps = 8;
+  static constexpr std::int64_t lookahead = 64;
+  static constexpr std::int64_t most_claims_a_tenant = 2;
+
   /// What a step was given. Its result is read against this.
   struct step_record {
     std::uint64_t step = 0;
@@ -70,10 +78,9 @@ private:
   };
 
   scheduled_sequence& find(sequence_id id);
-  std::int64_t free_seats() const { return max_running_ - std::ssize(running_); }
-  std::int64_t queued() const { return std::ssize(arriving_) + std::ssize(waiting_); }
-  bool leave_queue(const scheduled_sequence& sequence);
-  void enqueue(scheduled_sequence& sequence, std::int32_t expected_hit);
+  std::int64_t free_seats() const { return seats_ - std::ssize(running_); }
+  std::int64_t queued() const { return std::ssize(arriving_) + queue_.waiting(); }
+  void leave_queue(scheduled_sequence& sequence);
   void note_leaving(scheduled_sequence& sequence);
 
   void send_back(scheduled_sequence& sequence);
@@ -84,33 +91,51 @@ private:
   void add_departures(step_plan& plan);
   void add_arrival(step_plan& plan, scheduled_sequence& sequence);
   void add_arrivals(step_plan& plan);
-  void add_candidates(step_plan& plan) const;
+  std::vector<scheduled_sequence*> choose_waiting() const;
+  void add_candidates(step_plan& plan);
+
+  void preempt(scheduled_sequence& victim, scheduled_sequence* claimant);
+  void claim_seat();
+  void lend_seat();
+  void claim_memory(const step_planned& planned);
+  void relieve(std::span<const sequence_id> stalled);
+  std::int64_t memory_of(const scheduled_sequence& sequence) const;
+  scheduled_sequence* find_memory_victim(const scheduled_sequence& claimant);
 
   void forget(const scheduled_sequence& sequence);
   void start(const admission& admitted);
+  void handle_shortage(const step_planned& planned);
   void record(step_planned planned);
-  void preempt_for(sequence_id stalled);
   void absorb(step_result result);
 
   std::int32_t token_budget_;
   std::int64_t max_running_;
+  std::int64_t seats_;  ///< No more than a step has tokens, so that every sequence gets one.
   std::int64_t max_queued_;
   prefill_pacer pacer_;
 
   std::unordered_map<sequence_id, scheduled_sequence> sequences_;
   std::deque<scheduled_sequence*> arriving_;
-  std::set<std::pair<std::int64_t, sequence_id>> waiting_;  ///< By deadline.
-  std::vector<scheduled_sequence*> running_;                ///< By admission.
-  std::vector<scheduled_sequence*> leaving_;                ///< Until their departure is planned.
-  std::int64_t clock_ = 0;
-  std::int64_t held_tokens_ = 0;
+  fair_queue queue_;
+  std::vector<scheduled_sequence*> running_;  ///< By admission.
+  std::vector<scheduled_sequence*> leaving_;  ///< Until their departure is planned.
+  /// The waiting sequence for which another was preempted. It alone is offered the place.
+  scheduled_sequence* claimant_ = nullptr;
+  /// The first that found no room in the pool. It stays first, and others may only pass it.
+  scheduled_sequence* blocked_ = nullptr;
+  bool claimant_offered_ = false;     ///< In the plan that is out.
+  std::uint64_t last_admission_ = 0;  ///< A step, like the next.
+  std::uint64_t next_retry_ = 0;
+  std::uint64_t next_turn_ = 0;
+  bool can_suspend_ = false;  ///< As in the last `step_planned`, like the next.
+  std::int32_t state_tokens_ = 0;
 
   std::uint64_t next_step_ = 0;
   std::uint64_t first_live_step_ = 0;  ///< Earlier steps went to workers that have died.
   bool isolating_ = false;             ///< Suspects run one at a time, and all others wait.
   bool plan_is_out_ = false;
   bool worth_planning_ = false;  ///< Something has changed since candidates were last offered.
-  bool pool_full_ = false;
+  bool has_stalled_ = false;     ///< A decode of the last step found no page.
   std::deque<step_record> in_flight_;
   std::optional<step_result> early_result_;
   std::vector<sampled_token> unreported_;

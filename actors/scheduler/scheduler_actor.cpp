@@ -29,7 +29,12 @@ public:
           advance([&] { paused_ = true; });
           return promise;
         },
-        [this](resume_steps) { advance([&] { paused_ = false; }); },
+        [this](resume_steps resumed) {
+          advance([&] {
+            scheduler_.limit_context(resumed.context_length);
+            paused_ = false;
+          });
+        },
         [this](get_stats) { return ask(stats_askers_); },
         [this](flush_cache) { return ask(flush_askers_); },
     };

@@ -21,6 +21,7 @@ from troupe_tools.client import generate_body
 
 FOUR_STATES = ("--cache-memory", "5MiB", "--chunked-prefill-size", 64)
 SMALL_POOL = ("--cache-memory", "12MiB")
+NEVER_DRAWN = 5  # By the prompts that stop on it, as their lengths show.
 
 
 def test_no_room_for_a_checkpoint_fails_no_request(serve_harsh, assert_right):
@@ -80,11 +81,15 @@ def test_bytes_of_old_states_never_reach_attention(serve_harsh, assert_right):
 def test_a_preempted_stream_resumes_without_a_seam(serve_harsh, assert_right):
     """https://github.com/vllm-project/vllm-metal/issues/488"""
     server = serve_harsh(*FOUR_STATES)
+    # After short replies the server expects more of them, and admits more than will fit.
+    for seed in range(20):
+        server.generate(tokens(3, seed), 300, {"stop_token_ids": [5], "logit_bias": {5: 100}})
     growth = Growth(server)
 
     def stream(seed):
         prompt = tokens(20, seed)
-        events = list(server.events("/generate", generate_body(prompt, 300, return_logprob=True)))
+        body = generate_body(prompt, 300, {"stop_token_ids": [NEVER_DRAWN]}, return_logprob=True)
+        events = list(server.events("/generate", body))
         for earlier, later in pairwise(event["output_ids"] for event in events):
             assert later[: len(earlier)] == earlier
         return Reply.parse(prompt, events[-1])

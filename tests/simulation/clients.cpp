@@ -65,6 +65,9 @@ std::optional<sequence_id> clients::drop_one() {
 void clients::check(const step_plan& plan, const step_planned& planned) {
   TROUPE_ENSURE(planned.too_long.empty());
   check_progress(plan, planned);
+  check_fairness(plan, planned);
+  seen_["decodes without a page"] += std::ssize(planned.stalled);
+  seen_["prompts that no more may pass"] += planned.passing_closed ? 1 : 0;
   for (const planned_span& share : planned.spans) {
     const sequence_spec& spec = sequences_.at(share.id).spec;
     TROUPE_ENSURE(share.position + share.length <=
@@ -97,6 +100,40 @@ void clients::check_progress(const step_plan& plan, const step_planned& planned)
   }
   for (const admission& admitted : planned.admissions) {
     running_.insert(admitted.id);
+  }
+}
+
+/// A tenant that waits for a seat gets one soon, as long as some other has two.
+void clients::check_fairness(const step_plan& plan, const step_planned& planned) {
+  constexpr std::int32_t most_steps_starved = 48;
+  const auto tenant_of = [&](sequence_id id) { return sequences_.at(id).spec.owner.tenant; };
+  for (const departure& leaving : plan.departures) {
+    waiting_.erase(leaving.id);
+  }
+  for (const arrival& arrived : plan.arrivals) {
+    waiting_.insert(arrived.id);
+  }
+  std::erase_if(waiting_, [&](sequence_id id) { return running_.contains(id); });
+  if (planned.spans.empty()) {
+    return;
+  }
+
+  std::map<std::string, std::int32_t> seats;
+  for (const sequence_id id : running_) {
+    ++seats[tenant_of(id)];
+  }
+  const bool is_uneven = seats.size() < running_.size();
+  const bool is_full = std::ssize(running_) ==
+                       std::min(shape_.options.max_running_requests, shape_.options.step_tokens());
+  auto before = std::exchange(steps_starved_, {});
+  for (const sequence_id id : waiting_) {
+    if (const std::string tenant = tenant_of(id); is_full && is_uneven && !seats.contains(tenant)) {
+      ++seen_["waits for another tenant's seat"];
+      steps_starved_[tenant] = before[tenant] + 1;
+      if (steps_starved_[tenant] > most_steps_starved) {
+        throw std::runtime_error(fmt::format("tenant '{}' starves", tenant));
+      }
+    }
   }
 }
 

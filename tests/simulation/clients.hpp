@@ -45,6 +45,7 @@ private:
   };
 
   void check_progress(const step_plan& plan, const step_planned& planned);
+  void check_fairness(const step_plan& plan, const step_planned& planned);
   void check(const sequence_output& output);
   std::int32_t most_shared_with(const sequence& reader) const;
 
@@ -56,6 +57,9 @@ private:
   std::int32_t open_ = 0;
   std::map<sequence_id, sequence> sequences_;
   std::set<sequence_id> running_;
+  std::set<sequence_id> waiting_;
+  /// For each tenant, the steps that it has waited without a seat while another had several.
+  std::map<std::string, std::int32_t> steps_starved_;
 };
 
 }  // namespace troupe::simulation

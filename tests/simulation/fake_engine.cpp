@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "troupe/actors/cache_manager/pool_sizing.hpp"
 
@@ -22,15 +23,18 @@ std::vector<token_id> join(std::vector<token_id> first, const std::vector<token_
 }
 
 fake_engine::fake_engine(cache_geometry geometry, const engine_options& options)
-    : options_(options),
-      pool_(cache::size_pool(
-          options, std::array{worker_report{.geometry = geometry, .free_bytes = 1 << 30}})),
-      scheduler_(options) {
+    : options_(options), scheduler_(options) {
+  size_pool(geometry);
   start_worker();
 }
 
+void fake_engine::size_pool(cache_geometry geometry) {
+  pool_ = cache::size_pool(options_,
+                           std::array{worker_report{.geometry = geometry, .free_bytes = 1 << 30}});
+}
+
 void fake_engine::start_worker() {
-  builder_.emplace(options_, pool_, pool_identity{});
+  builder_.emplace(options_, pool_, pool_identity{}, builder_ ? builder_->stats() : cache_stats{});
   worker_.emplace(bind_worker{.geometry = pool_.worker.geometry, .pool_bytes = pool_.pool_bytes},
                   options_.max_running_requests, options_.step_tokens());
 }
@@ -40,6 +44,23 @@ void fake_engine::crash() {
   in_flight_.clear();
   scheduler_.lose_workers();
   start_worker();
+}
+
+void fake_engine::crash(std::int64_t pool_bytes) {
+  options_.cache_memory = pool_bytes;
+  size_pool(pool_.worker.geometry);
+  crash();
+  scheduler_.limit_context(pool_.max_sequence_tokens);
+  for (auto& [id, outputs] : expected_) {
+    const std::int64_t room = pool_.max_sequence_tokens - replies_.at(id).prompt_tokens -
+                              std::ssize(replies_.at(id).tokens);
+    if (std::ssize(outputs) > room && room > 0) {
+      outputs.resize(room);
+      outputs.back().end = generation_end{.reason = finish_reason::length};
+    } else if (!outputs.empty() && room <= 0) {
+      outputs = {{.id = id, .end = generation_end{.reason = finish_reason::failed}}};
+    }
+  }
 }
 
 void fake_engine::poison(sequence_id id, std::int32_t position) {
@@ -53,18 +74,23 @@ bool fake_engine::holds_poison(const batch& work) const {
          });
 }
 
-sequence_id fake_engine::submit(sequence_spec spec) {
-  const sequence_id id{replies_.size()};
+sequence_id fake_engine::submit(sequence_spec spec, std::size_t samples) {
   spec.logprobs.output = true;
-  std::vector<sequence_output> cold = run_cold(id, spec, pool_.worker.geometry.has_state());
-  if (std::ssize(spec.prompt) + spec.max_tokens > pool_.max_sequence_tokens) {
-    cold = {{.id = id, .end = generation_end{.reason = finish_reason::failed}}};
+  const sequence_id first{replies_.size()};
+  std::vector<std::uint64_t> seeds(samples);
+  std::iota(seeds.begin(), seeds.end(), spec.sampling.seed.value_or(0));
+  scheduler_.submit({spec, first, seeds});
+  for (const std::uint64_t seed : seeds) {
+    const sequence_id id{replies_.size()};
+    spec.sampling.seed = seed;
+    std::vector<sequence_output> cold = run_cold(id, spec, pool_.worker.geometry.has_state());
+    if (std::ssize(spec.prompt) + spec.max_tokens > pool_.max_sequence_tokens) {
+      cold = {{.id = id, .end = generation_end{.reason = finish_reason::failed}}};
+    }
+    expected_[id].assign(cold.begin(), cold.end());
+    replies_[id] = {.prompt_tokens = std::ssize(spec.prompt)};
   }
-  const std::uint64_t seed = spec.sampling.seed.value_or(0);
-  scheduler_.submit({std::move(spec), id, {seed}});
-  expected_[id].assign(cold.begin(), cold.end());
-  replies_[id] = {};
-  return id;
+  return first;
 }
 
 void fake_engine::drop(sequence_id id) {

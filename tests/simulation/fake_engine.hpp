@@ -16,6 +16,7 @@ std::vector<token_id> text(std::int32_t topic, std::int32_t length);
 std::vector<token_id> join(std::vector<token_id> first, const std::vector<token_id>& second);
 
 struct reply {
+  std::int64_t prompt_tokens = 0;
   std::vector<token_id> tokens;
   cache_usage cache;
   std::optional<generation_end> end;
@@ -29,13 +30,15 @@ public:
   /// `options.cache_memory` must be set.
   fake_engine(cache_geometry geometry, const engine_options& options);
 
-  /// Gives the sequence its id.
-  sequence_id submit(sequence_spec spec);
+  /// Returns the first sample's id. Their seeds count up from the spec's.
+  sequence_id submit(sequence_spec spec, std::size_t samples = 1);
   void drop(sequence_id id);
   /// Runs the oldest batch. Returns false if there was none.
   bool step();
   /// The worker dies with its batches, and a new one starts with an empty cache.
   void crash();
+  /// The same, and the new pool has this size.
+  void crash(std::int64_t pool_bytes);
   /// From now on the worker dies on every batch in which that sequence reaches `position`.
   void poison(sequence_id id, std::int32_t position);
   void drain();
@@ -52,6 +55,7 @@ public:
   const std::vector<std::int64_t>& step_us() const { return step_us_; }
 
 private:
+  void size_pool(cache_geometry geometry);
   void start_worker();
   void plan();
   void collect_output();

@@ -1,6 +1,7 @@
 # Faults that the simulation must catch: for each a file, a piece of it, and what replaces that.
 # Run as a script with FAULT and ORIGINAL set, this writes the altered file, <FAULT>.cpp.
-set(planted_faults skipped_translation misfiled_checkpoint uncleared_state leaked_lock shared_write)
+set(planted_faults skipped_translation misfiled_checkpoint uncleared_state leaked_lock shared_write
+                   crossed_tenants starved_tenant)
 
 # The virtual id, brought into range, stands for the physical one.
 set(skipped_translation_file actors/cache_manager/batch_builder.cpp)
@@ -32,6 +33,16 @@ set(shared_write_new [[
   pool_.hold(radix_tree::partial_page_of(start));
   pool_.release(
       std::exchange(held.pages[match.hit / page_tokens], radix_tree::partial_page_of(start)))]])
+
+# The tree tells salts apart, but not tenants.
+set(crossed_tenants_file actors/cache_manager/radix_tree.cpp)
+set(crossed_tenants_old "(owner)")
+set(crossed_tenants_new "(cache_namespace{.salt = owner.salt})")
+
+# No tenant gives a seat to another.
+set(starved_tenant_file actors/scheduler/preemption.cpp)
+set(starved_tenant_old "&one.tenant() != &claimant.tenant()")
+set(starved_tenant_new "false")
 
 if(CMAKE_SCRIPT_MODE_FILE)
   file(READ "${ORIGINAL}" source)

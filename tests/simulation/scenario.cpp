@@ -17,7 +17,8 @@ scenario::scenario(dice& random)
   options.detach_step_actors = false;
   options.disable_radix_cache = random.one_in(16);
   options.chunked_prefill_size = random.one_of({1, 3, 7, 33, 64, 65, 100, 257, 2048, 2048});
-  options.max_running_requests = crowded ? 16 : random.one_of({1, 2, 3, 8, 32});
+  options.max_running_requests =
+      crowded ? random.one_of({2, 3, 16, 16}) : random.one_of({1, 2, 3, 8, 32});
   options.max_queued_requests = random.one_of({2, 64, 64, 64});
 
   // From a pool that holds exactly one sequence to one that holds them all.
@@ -60,19 +61,27 @@ std::vector<token_id> request_source::next_prompt() {
 }
 
 submit_sequences request_source::next() {
-  sequence_spec spec{.prompt = next_prompt(), .owner = {.salt = random_.one_in(8) ? "a" : ""}};
+  // A tenant and a salt have the same name, which must not make them the same.
+  sequence_spec spec{.prompt = next_prompt(),
+                     .owner = {.tenant = std::string(random_.one_of({0, 0, 0, 0, 1, 2}), 'a'),
+                               .salt = random_.one_in(8) ? "a" : ""}};
+  if (random_.one_in(3)) {
+    spec.group = random_.below(2);
+  }
   remember(spec.prompt);
   const auto length = static_cast<std::int32_t>(spec.prompt.size());
   for (std::int32_t last = 0; last < length && random_.one_in(2);) {
     last = random_.between(last + 1, length);
     spec.boundaries.push_back(last);
   }
-  spec.max_tokens = std::min(
-      crowded_ ? random_.one_of({3, 135, 135, 200}) : random_.one_of({0, 1, 1, 2, 3, 5, 12, 30}),
-      context_length_ - length);
-  if (random_.one_in(crowded_ ? 8 : 3)) {
+  spec.max_tokens = std::min(crowded_ ? random_.one_of({3, 135, 135, 200, 300})
+                                      : random_.one_of({0, 1, 1, 2, 3, 5, 12, 30}),
+                             context_length_ - length);
+  if (random_.one_in(crowded_ ? 4 : 3)) {
     spec.stop_tokens = {random_.below(vocabulary), random_.below(vocabulary)};
     spec.min_tokens = random_.one_in(2) ? random_.between(0, spec.max_tokens) : 0;
+  } else if (!random_.one_in(4)) {
+    spec.stop_tokens = {poison};  // It never comes, so the reply outlasts its forecast.
   }
   spec.sampling.presence_penalty = random_.one_in(4) ? 1 : 0;
   spec.logprobs.output = !random_.one_in(8);
