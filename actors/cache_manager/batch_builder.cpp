@@ -30,7 +30,9 @@ batch_builder::batch_builder(const engine_options& options, const pool_opened& p
 built_step batch_builder::build(step_plan plan) {
   draft step{.planned = {.step = plan.step}, .tokens_left = plan.token_budget};
   for (const sampled_token& sampled : plan.sampled) {
-    find(sampled.id).generated.push_back(sampled.token);
+    tracked_sequence& sequence = find(sampled.id);
+    sequence.generated.push_back(sampled.token);
+    sequence.computed -= sampled.rejected_drafts;
   }
   for (const departure& leaving : plan.departures) {
     depart(leaving);
@@ -145,18 +147,25 @@ void batch_builder::arrive(arrival&& arrived, step_planned& planned) {
 
 void batch_builder::add_decodes(const step_plan& plan, draft& step) {
   step.spans.reserve(plan.decodes.size());
+  // Drafts get the tokens that are left once every decode has its own.
+  step.tokens_left -= static_cast<std::int32_t>(plan.decodes.size());
   for (const auto& [id, drafts] : plan.decodes) {
-    if (step.tokens_left == 0) {
-      return;
-    }
     tracked_sequence& sequence = find(id);
     TROUPE_ENSURE(sequence.running && sequence.computed >= sequence.prefill_tokens);
-    if (cache_.grow(sequence.held, sequence.computed + 1)) {
-      step.spans.push_back({.sequence = &sequence, .length = 1});
-      --step.tokens_left;
-    } else {
+    if (!cache_.grow(sequence.held, sequence.computed + 1)) {
       step.planned.stalled.push_back(id);
+      ++step.tokens_left;
+      continue;
     }
+    std::int32_t taken = 0;
+    while (taken < std::ssize(drafts) && step.tokens_left > 0 &&
+           sequence.computed + taken + 2 < sequence.prompt_tokens + sequence.spec->max_tokens &&
+           cache_.grow(sequence.held, sequence.computed + taken + 2)) {
+      ++taken;
+      --step.tokens_left;
+    }
+    step.spans.push_back(
+        {.sequence = &sequence, .length = 1 + taken, .drafts = std::span(drafts).first(taken)});
   }
 }
 
@@ -357,7 +366,7 @@ void batch_builder::reserve_checkpoints(draft& step) {
 batch_sequence batch_builder::translate(const share& part) {
   translator& places = cache_.places();
   const lease& held = part.sequence->held;
-  batch_sequence translated = part.sequence->next_share(part.length);
+  batch_sequence translated = part.sequence->next_share(part.length, part.drafts);
   translated.pages.reserve(pages_for(part.end()));
   for (const virtual_page page : std::span(held.pages).first(pages_for(part.end()))) {
     translated.pages.push_back(places.translate(page));
@@ -371,7 +380,8 @@ batch_sequence batch_builder::translate(const share& part) {
   return translated;
 }
 
-/// Generated tokens are published when their sequence departs, by which time they are all known.
+/// Generated tokens are published when their sequence departs. By then they are all known, and
+/// `computed` counts no rejected draft.
 void batch_builder::publish(const share& part) {
   tracked_sequence& sequence = *part.sequence;
   sequence.computed = part.end();

@@ -33,6 +33,7 @@ private:
     tracked_sequence* sequence = nullptr;
     std::int32_t length = 0;
     std::vector<reserved_checkpoint> checkpoints;
+    std::span<const token_id> drafts;  ///< The last of its `length` positions.
 
     std::int32_t end() const { return sequence->computed + length; }
   };

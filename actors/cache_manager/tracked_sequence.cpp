@@ -54,16 +54,19 @@ seat_setup tracked_sequence::set_up_seat() const {
   return setup;
 }
 
-batch_sequence tracked_sequence::next_share(std::int32_t length) const {
-  const std::int32_t end = computed + length;
+batch_sequence tracked_sequence::next_share(std::int32_t length,
+                                            std::span<const token_id> drafts) const {
+  const std::int32_t end = computed + length - static_cast<std::int32_t>(drafts.size());
   batch_sequence share{.id = id,
                        .seat = seat,
                        .position = computed,
-                       .sample = spec->max_tokens > 0 && end >= prefill_tokens};
+                       .sample = spec->max_tokens > 0 && end >= prefill_tokens,
+                       .drafts = {drafts.begin(), drafts.end()}};
+  share.masked = share.sample && spec->masked;
   if (end <= known()) {
     share.tokens = copy(computed, end);
   } else {
-    TROUPE_ENSURE(length == 1 && computed == known());  // The device has it.
+    TROUPE_ENSURE(end == computed + 1);  // The device has that token.
   }
   if (score_from) {
     const std::int32_t from = std::max(*score_from, computed);

@@ -42,8 +42,8 @@ struct tracked_sequence : arrival {
   /// it will do.
   void share_at(std::int32_t length, std::int32_t slack);
   seat_setup set_up_seat() const;
-  /// Its next `length` positions, without the pool's entries.
-  batch_sequence next_share(std::int32_t length) const;
+  /// Its next `length` positions, the last of which are `drafts`, without the pool's entries.
+  batch_sequence next_share(std::int32_t length, std::span<const token_id> drafts) const;
 };
 
 }  // namespace troupe::cache

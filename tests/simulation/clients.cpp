@@ -62,6 +62,40 @@ std::optional<sequence_id> clients::drop_one() {
   return std::nullopt;
 }
 
+void clients::add_drafts(step_plan& plan) {
+  for (const sampled_token& sampled : plan.sampled) {
+    ++sequences_.at(sampled.id).known;
+    seen_["rejected drafts"] += sampled.rejected_drafts;
+  }
+  for (const arrival& arrived : plan.arrivals) {
+    sequence& one = sequences_.at(arrived.id);
+    one.known = one.prefill_tokens =
+        static_cast<std::int32_t>(one.spec.prompt.size() + arrived.generated.size());
+  }
+  for (auto& [id, drafts] : plan.decodes) {
+    const sequence& one = sequences_.at(id);
+    // How many tokens the step in flight yields is a guess too.
+    std::size_t next = one.known - one.spec.prompt.size() + random_.one_of({0, 1, 1, 1, 2});
+    for (auto count = shape_.drafts && !one.spec.masked ? random_.below(5) : 0; count > 0;
+         --count) {
+      const bool is_right =
+          next < one.expected.size() && !one.expected[next].tokens.empty() && !random_.one_in(5);
+      drafts.push_back(is_right ? one.expected[next++].tokens.front() : random_.below(vocabulary));
+    }
+  }
+}
+
+std::vector<token_mask> clients::masks_for(const step_planned& planned) const {
+  std::vector<token_mask> masks;
+  for (const auto& [id, position, length] : planned.spans) {
+    const sequence& one = sequences_.at(id);
+    if (one.spec.masked && one.spec.max_tokens > 0 && position + length >= one.prefill_tokens) {
+      masks.push_back({id, {mask_at(position + length)}});
+    }
+  }
+  return masks;
+}
+
 void clients::check(const step_plan& plan, const step_planned& planned) {
   TROUPE_ENSURE(planned.too_long.empty());
   check_progress(plan, planned);
@@ -138,7 +172,21 @@ void clients::check_fairness(const step_plan& plan, const step_planned& planned)
 }
 
 void clients::check(const step_output& output) {
-  for (const sequence_output& one : output.sequences) {
+  // A cold run yields one token a step, so outputs are compared token by token.
+  for (sequence_output one : output.sequences) {
+    if (one.tokens.size() > 1) {
+      seen_["accepted drafts"] += std::ssize(one.tokens) - 1;
+      seen_["stops among drafts"] += one.end && one.end->stop_token ? 1 : 0;
+    }
+    while (one.tokens.size() > 1) {
+      sequence_output first{.id = one.id, .tokens = {one.tokens.front()}};
+      one.tokens.erase(one.tokens.begin());
+      if (!one.scores.empty()) {
+        first.scores = {one.scores.front()};
+        one.scores.erase(one.scores.begin());
+      }
+      check(first);
+    }
     check(one);
   }
 }

@@ -27,6 +27,11 @@ public:
   /// Cancels an open sequence, at whatever stage it is.
   std::optional<sequence_id> drop_one();
 
+  /// Guesses how the plan's decodes go on, sometimes rightly.
+  void add_drafts(step_plan& plan);
+  /// Plays the grammars of the step's masked sequences.
+  std::vector<token_mask> masks_for(const step_planned& planned) const;
+
   void check(const step_plan& plan, const step_planned& planned);
   void check(const step_output& output);
   void check(const engine_stats& stats) const;
@@ -38,6 +43,8 @@ private:
     sequence_spec spec;
     std::vector<sequence_output> expected;
     std::size_t received = 0;
+    std::int32_t known = 0;  ///< The tokens that the cache manager has been told.
+    std::int32_t prefill_tokens = 0;
     bool admitted = false;
     bool dropped = false;
 

@@ -24,18 +24,23 @@ token_score score_of(word logits, token_id token) {
   return {.actual = {token, -static_cast<float>(mix(logits, token) >> 40U)}};
 }
 
+std::uint32_t mask_at(std::int32_t position) {
+  return static_cast<std::uint32_t>(mix(position, 0)) | 0b111U;  // More than can be banned.
+}
+
 fake_sampler::fake_sampler(seat_setup setup) : setup_(std::move(setup)) {
   for (const token_id token : setup_.history) {
     penalties_ = mix(penalties_, token);
   }
 }
 
-token_id fake_sampler::sample(word logits, std::int32_t position) {
+token_id fake_sampler::sample(word logits, std::int32_t position, std::uint32_t allowed) {
   const word random = mix(setup_.sampling.seed.value_or(0), position);
   const word penalties =
       setup_.sampling.has_penalties() ? mix(penalties_, setup_.prompt_tokens) : 0;
   auto token = static_cast<token_id>((mix(mix(logits, random), penalties) >> 32U) % vocabulary);
-  while (position < setup_.banned_until && contains(setup_.banned_tokens, token)) {
+  while ((allowed >> token & 1U) == 0 ||
+         (position < setup_.banned_until && contains(setup_.banned_tokens, token))) {
     token = (token + 1) % vocabulary;
   }
   penalties_ = mix(penalties_, token);
@@ -72,7 +77,8 @@ std::vector<sequence_output> run_cold(sequence_id id, const sequence_spec& spec,
       outputs.push_back(failed(id));
       break;
     }
-    const token_id token = sampler.sample(pass.logits(), pass.position);
+    const token_id token =
+        sampler.sample(pass.logits(), pass.position, spec.masked ? mask_at(pass.position) : ~0U);
     next.tokens = {token};
     if (spec.logprobs.output) {
       next.scores = {score_of(pass.logits(), token)};

@@ -50,12 +50,15 @@ struct fake_pass {
 /// Carries 24 bits of the logits.
 token_score score_of(word logits, token_id token);
 
+/// Stands for a grammar: the tokens that a masked sequence may draw for `position`, as bits.
+std::uint32_t mask_at(std::int32_t position);
+
 /// What a worker keeps in a seat.
 class fake_sampler {
 public:
   explicit fake_sampler(seat_setup setup);
 
-  token_id sample(word logits, std::int32_t position);
+  token_id sample(word logits, std::int32_t position, std::uint32_t allowed);
   std::optional<token_id> last() const { return last_; }
   bool scores_output() const { return setup_.output_logprobs; }
 

@@ -15,20 +15,34 @@ fake_worker::fake_worker(const bind_worker& binding, std::int32_t seats, std::in
       pool_(binding.pool_bytes / sizeof(word), garbage),
       seats_(seats) {}
 
-step_result fake_worker::run(const batch& work, double slowness) {
+void fake_worker::forward(const batch& work) {
   check(work);
   for (const pool_transfer& transfer : work.transfers) {
     apply(transfer);
   }
   for (const seat_setup& setup : work.seats) {
-    seats_.at(setup.seat.value()).emplace(setup);
+    seats_.at(setup.seat.value()) = {fake_sampler(setup)};
   }
+  for (const batch_sequence& share : work.sequences) {
+    forward(share);
+  }
+}
+
+step_result fake_worker::sample(const batch& work, std::span<const token_mask> masks,
+                                double slowness) {
   step_result result{.step = work.step};
   double us = 2000;
   for (const batch_sequence& share : work.sequences) {
-    result.sequences.push_back(forward(share));
+    std::uint32_t allowed = ~0U;
+    if (share.masked) {
+      TROUPE_ENSURE(!masks.empty() && masks.front().id == share.id);
+      allowed = masks.front().allowed.at(0);
+      masks = masks.subspan(1);
+    }
+    result.sequences.push_back(sample(share, allowed));
     us += share.length() * (13 + 0.0003 * (share.position + share.length() / 2.0));
   }
+  TROUPE_ENSURE(masks.empty());
   result.device_us = static_cast<std::int64_t>(us * slowness);
   return result;
 }
@@ -102,50 +116,67 @@ void fake_worker::apply(const pool_transfer& transfer) {
       transfer);
 }
 
-fake_pass fake_worker::resume(const batch_sequence& share) {
+word& fake_worker::row_of(const batch_sequence& share, std::int32_t position) {
+  return words_of(share.pages.at(position / page_tokens))[position % page_tokens];
+}
+
+fake_pass fake_worker::resume(const batch_sequence& share, std::int32_t position) {
   fake_pass pass{.has_state = share.state.has_value(),
                  .state = share.state ? load(*share.state) : 0};
   for (const physical_page page : share.pages) {
-    for (const word row :
-         words_of(page).first(std::min(page_tokens, share.position - pass.position))) {
+    for (const word row : words_of(page).first(std::min(page_tokens, position - pass.position))) {
       pass.attend(row);
     }
   }
   return pass;
 }
 
-sequence_result fake_worker::forward(const batch_sequence& share) {
-  std::optional<fake_sampler>& sampler = seats_.at(share.seat.value());
+void fake_worker::forward(const batch_sequence& share) {
+  auto& [sampler, pass, result] = seats_.at(share.seat.value());
   TROUPE_ENSURE(sampler && (!share.tokens.empty() || sampler->last()));
-  fake_pass pass = resume(share);
-  sequence_result result{.id = share.id};
-  bool finite = true;
+  const std::int32_t position = share.tokens.empty() ? pass.position : share.position;
+  TROUPE_ENSURE(position <= share.position);
+  pass = resume(share, position);
+  result = {.id = share.id};
   auto checkpoint = share.checkpoints.begin();
-  for (std::int32_t offset = 0; offset < share.length(); ++offset) {
-    word& row = words_of(share.pages[pass.position / page_tokens])[pass.position % page_tokens];
+  for (std::int32_t offset = 0; offset < share.length() - std::ssize(share.drafts); ++offset) {
+    word& row = row_of(share, pass.position);
     row = pass.consume(share.tokens.empty() ? *sampler->last() : share.tokens[offset]);
     if (checkpoint != share.checkpoints.end() && checkpoint->length == pass.position) {
       store(checkpoint++->state, pass.state);
     }
     if (const std::int32_t scored = offset - share.scored_from;
         scored >= 0 && scored < std::ssize(share.scored_tokens)) {
-      finite = finite && pass.has_finite_logits;
+      result.not_finite = result.not_finite || !pass.has_finite_logits;
       result.prompt_scores.push_back(score_of(pass.logits(), share.scored_tokens[scored]));
     }
   }
   TROUPE_ENSURE(checkpoint == share.checkpoints.end());
   TROUPE_ENSURE(result.prompt_scores.size() == share.scored_tokens.size());
-  if (share.state) {
-    store(*share.state, pass.state);
+}
+
+/// Rejected drafts leave their rows behind, as on a device, but never reach the state.
+sequence_result fake_worker::sample(const batch_sequence& share, std::uint32_t allowed) {
+  auto& [sampler, pass, result] = seats_.at(share.seat.value());
+  for (std::int32_t offset = 0; offset < std::ssize(share.drafts); ++offset) {
+    row_of(share, pass.position + offset) = garbage;
   }
-  if (share.sample) {
-    finite = finite && pass.has_finite_logits;
-    result.tokens.push_back(sampler->sample(pass.logits(), pass.position));
+  for (auto draft = share.drafts.begin(); share.sample; ++draft) {
+    result.not_finite = result.not_finite || !pass.has_finite_logits;
+    result.tokens.push_back(sampler->sample(pass.logits(), pass.position, allowed));
     if (sampler->scores_output()) {
       result.scores.push_back(score_of(pass.logits(), result.tokens.back()));
     }
+    if (draft == share.drafts.end() || *draft != result.tokens.back()) {
+      break;
+    }
+    word& row = row_of(share, pass.position);
+    row = pass.consume(*draft);
   }
-  return finite ? result : sequence_result{.id = share.id, .not_finite = true};
+  if (share.state) {
+    store(*share.state, pass.state);
+  }
+  return result.not_finite ? sequence_result{.id = share.id, .not_finite = true} : result;
 }
 
 }  // namespace troupe::simulation

@@ -12,10 +12,23 @@ class fake_worker {
 public:
   fake_worker(const bind_worker& binding, std::int32_t seats, std::int32_t token_budget);
 
-  /// Reports the device time of a 48B model on a fast GPU, times `slowness`.
-  step_result run(const batch& work, double slowness = 1);
+  /// Runs the batch up to its draws.
+  void forward(const batch& work);
+  /// Finishes that batch. Reports the device time of a 48B model on a fast GPU, times `slowness`.
+  step_result sample(const batch& work, std::span<const token_mask> masks, double slowness);
+  /// Both, for a batch without masks.
+  step_result run(const batch& work, double slowness = 1) {
+    forward(work);
+    return sample(work, {}, slowness);
+  }
 
 private:
+  struct seat {
+    std::optional<fake_sampler> sampler;
+    fake_pass pass;  ///< As its last share left it.
+    sequence_result result;
+  };
+
   std::span<word> entry(std::int64_t index, std::int64_t bytes);
   std::span<word> words_of(physical_page page);
   std::span<word> words_of(physical_state state);
@@ -24,13 +37,15 @@ private:
 
   void check(const batch& work);
   void apply(const pool_transfer& transfer);
-  fake_pass resume(const batch_sequence& share);
-  sequence_result forward(const batch_sequence& share);
+  word& row_of(const batch_sequence& share, std::int32_t position);
+  fake_pass resume(const batch_sequence& share, std::int32_t position);
+  void forward(const batch_sequence& share);
+  sequence_result sample(const batch_sequence& share, std::uint32_t allowed);
 
   bind_worker binding_;
   std::int32_t token_budget_;
   std::vector<word> pool_;
-  std::vector<std::optional<fake_sampler>> seats_;
+  std::vector<seat> seats_;
   std::uint64_t batches_ = 0;
 };
 

@@ -1,7 +1,7 @@
 # Faults that the simulation must catch: for each a file, a piece of it, and what replaces that.
 # Run as a script with FAULT and ORIGINAL set, this writes the altered file, <FAULT>.cpp.
 set(planted_faults skipped_translation misfiled_checkpoint uncleared_state leaked_lock shared_write
-                   crossed_tenants starved_tenant)
+                   crossed_tenants starved_tenant published_draft)
 
 # The virtual id, brought into range, stands for the physical one.
 set(skipped_translation_file actors/cache_manager/batch_builder.cpp)
@@ -43,6 +43,11 @@ set(crossed_tenants_new "(cache_namespace{.salt = owner.salt})")
 set(starved_tenant_file actors/scheduler/preemption.cpp)
 set(starved_tenant_old "&one.tenant() != &claimant.tenant()")
 set(starved_tenant_new "false")
+
+# The rows of rejected drafts stay with the sequence, and reach the cache with it.
+set(published_draft_file actors/cache_manager/batch_builder.cpp)
+set(published_draft_old "sequence.computed -= sampled.rejected_drafts")
+set(published_draft_new "")
 
 if(CMAKE_SCRIPT_MODE_FILE)
   file(READ "${ORIGINAL}" source)

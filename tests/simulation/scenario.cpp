@@ -12,6 +12,7 @@ scenario::scenario(dice& random)
       slowness(random.one_of({1, 1, 60})),
       device_lag(random.one_of({1, 2, 4, 6})),
       crowded(random.one_in(3)),
+      drafts(random.one_in(2)),
       requests(random.between(4, crowded ? 8 : 24)),
       pace(crowded ? random.one_of({2, 16}) : random.one_of({1, 4, 16, 64})) {
   options.detach_step_actors = false;
@@ -84,6 +85,7 @@ submit_sequences request_source::next() {
     spec.stop_tokens = {poison};  // It never comes, so the reply outlasts its forecast.
   }
   spec.sampling.presence_penalty = random_.one_in(4) ? 1 : 0;
+  spec.masked = random_.one_in(6);
   spec.logprobs.output = !random_.one_in(8);
   if (random_.one_in(5)) {
     spec.logprobs.prompt_after = random_.below(length);

@@ -40,6 +40,7 @@ struct scenario {
   std::int32_t device_lag = 1;  ///< Turns that a worker takes for a batch, on average.
   /// Many long replies at once in a small pool, which is what it takes to preempt.
   bool crowded = false;
+  bool drafts = false;
   std::int32_t context_length = 0;
   std::int32_t requests = 0;
   std::int32_t pace = 1;  ///< Deliveries between two moves of the clients, on average.

@@ -1,5 +1,6 @@
 #include "troupe/tests/simulation/simulation.hpp"
 
+#include <algorithm>
 #include <deque>
 
 #include "troupe/actors/cache_manager/cache_manager_actor.hpp"
@@ -68,7 +69,10 @@ public:
           queued_.push_back(std::move(work));
           signal();
         },
-        [](const step_masks&) {},
+        [this](step_masks& arrived) {
+          masks_[arrived.step] = std::move(arrived.masks);
+          signal();
+        },
         [this](const device_signal&) {
           if (world_.random.one_in(world_.shape.device_lag)) {
             world_.guard([&] { run_oldest(); });
@@ -83,9 +87,26 @@ private:
   void signal() { compat::send(self_, worker_actor{self_}, device_signal{}); }
 
   void run_oldest() {
+    if (queued_.empty()) {
+      return;
+    }
     TROUPE_ENSURE(device_.has_value());
-    step_result result = device_->run(queued_.front(), world_.shape.slowness);
+    const batch& work = queued_.front();
+    if (!std::exchange(has_run_forward_, true)) {
+      device_->forward(work);
+    }
+    if (std::ranges::any_of(work.sequences, &batch_sequence::masked) &&
+        !masks_.contains(work.step)) {
+      ++world_.seen["draws that wait for a mask"];
+      return;
+    }
+    step_result result = device_->sample(work, masks_[work.step], world_.shape.slowness);
+    masks_.erase(work.step);
+    has_run_forward_ = false;
     queued_.pop_front();
+    if (!queued_.empty()) {
+      signal();
+    }
     if (results_) {
       if (++world_.steps_run > world_.steps_planned) {
         ++world_.seen["results ahead of their plan's answer"];
@@ -98,27 +119,32 @@ private:
   world& world_;
   std::optional<fake_worker> device_;
   std::deque<batch> queued_;
+  bool has_run_forward_ = false;                            ///< For the oldest batch.
+  std::map<std::uint64_t, std::vector<token_mask>> masks_;  ///< By step.
   step_result_sink results_;
 };
 
+/// Stands between the scheduler and the cache manager, to check plans and to add drafts and masks.
 class relay_shell {
 public:
-  relay_shell(cache_manager_actor::pointer self, world* shared, cache_manager_actor real)
-      : self_(self), world_(*shared), real_(std::move(real)) {}
+  relay_shell(cache_manager_actor::pointer self, world* shared, cache_manager_actor real,
+              worker_list workers)
+      : self_(self), world_(*shared), real_(std::move(real)), workers_(std::move(workers)) {}
 
   cache_manager_actor::behavior_type make_behavior() {
     return {
         [this](open_pool open, const worker_list& workers, const step_result_sink& results) {
           return compat::delegate(self_, real_, open, workers, results);
         },
-        [this](const step_plan& plan) { return relay(plan); },
+        [this](step_plan& plan) { return relay(plan); },
         [this](get_stats question) { return compat::delegate(self_, real_, question); },
         [this](flush_cache flush) { return compat::delegate(self_, real_, flush); },
     };
   }
 
 private:
-  caf::result<step_planned> relay(const step_plan& plan) {
+  caf::result<step_planned> relay(step_plan& plan) {
+    world_.guard([&] { world_.users.add_drafts(plan); });
     auto promise = self_->make_response_promise<step_planned>();
     compat::request(self_, real_, plan)
         .then(
@@ -132,6 +158,10 @@ private:
 
   void check(const step_plan& plan, const step_planned& planned) {
     world_.users.check(plan, planned);
+    const step_masks masks{.step = planned.step, .masks = world_.users.masks_for(planned)};
+    for (std::size_t rank = 0; rank < workers_.size() && !masks.masks.empty(); ++rank) {
+      compat::send(self_, workers_[rank], masks);
+    }
     if (!planned.spans.empty()) {
       const std::int64_t in_flight = ++world_.steps_planned - world_.steps_run;
       TROUPE_ENSURE(in_flight <= max_steps_in_flight);
@@ -144,6 +174,7 @@ private:
   cache_manager_actor::pointer self_;
   world& world_;
   cache_manager_actor real_;
+  worker_list workers_;
 };
 
 enum client_move : std::int32_t { submit, cancel, flush, read_stats, finish };
@@ -276,7 +307,7 @@ std::optional<std::string> simulate(std::uint64_t seed, coverage& seen) {
   }
   const auto cache_manager = spawn_cache_manager(system, options, cache_audits::every_step);
   const auto relay =
-      compat::spawn<cache_manager_actor, relay_shell>(system, &shared, cache_manager);
+      compat::spawn<cache_manager_actor, relay_shell>(system, &shared, cache_manager, workers);
   const auto scheduler = spawn_scheduler(system, options, relay);
   const auto client =
       compat::spawn<client_actor, client_shell>(system, &shared, scheduler, cache_manager, workers);

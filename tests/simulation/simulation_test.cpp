@@ -29,13 +29,28 @@ BOOST_AUTO_TEST_CASE(every_output_is_that_of_a_cold_run_and_all_memory_comes_bac
   }
 
   std::cout << seeds << " seeds passed\n";
-  for (const char* path :
-       {"steps", "steps queued behind another", "results ahead of their plan's answer",
-        "hits inside a page", "preemptions", "resumptions from the cache", "evicted pages",
-        "evicted checkpoints", "moved pages", "moved states", "cancellations before output",
-        "cancellations in decode", "failed sequences", "refused requests", "flushes",
-        "decodes without a page", "prompts that no more may pass",
-        "waits for another tenant's seat"}) {
+  for (const char* path : {"steps",
+                           "steps queued behind another",
+                           "results ahead of their plan's answer",
+                           "hits inside a page",
+                           "preemptions",
+                           "resumptions from the cache",
+                           "evicted pages",
+                           "evicted checkpoints",
+                           "moved pages",
+                           "moved states",
+                           "cancellations before output",
+                           "cancellations in decode",
+                           "failed sequences",
+                           "refused requests",
+                           "flushes",
+                           "accepted drafts",
+                           "rejected drafts",
+                           "stops among drafts",
+                           "draws that wait for a mask",
+                           "decodes without a page",
+                           "prompts that no more may pass",
+                           "waits for another tenant's seat"}) {
     std::cout << "  " << seen[path] << ' ' << path << '\n';
     BOOST_TEST((seen[path] > 0 || seeds < default_seeds), "no seed had any " << path);
   }
