@@ -1,5 +1,6 @@
 #include "troupe/actors/cache_manager/replay/trace_replay.hpp"
 
+#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <random>
@@ -13,7 +14,43 @@ using testing::fails_with;
 
 constexpr cache_geometry kimi_48b{.token_bytes = 8064, .state_bytes = 43'417'600};
 constexpr std::int64_t gib = 1 << 30;
-const char* const conversations = "../shared/data/mooncake-conversation-trace.jsonl.gz";
+
+/// Mooncake's conversation trace, in the folder that TROUPE_TEST_DATA names.
+std::filesystem::path conversations() {
+  const char* folder = std::getenv("TROUPE_TEST_DATA");  // NOLINT(concurrency-mt-unsafe)
+  return folder == nullptr ? ""
+                           : std::filesystem::path(folder) / "mooncake-conversation-trace.jsonl.gz";
+}
+
+/// Chats of 8 turns behind one system prompt, 16 at a time, each turn followed by two prompts
+/// that never come back.
+struct generated_chats {
+  generated_chats() {
+    for (std::int32_t wave = 0; wave < 4; ++wave) {
+      std::vector<std::vector<std::int32_t>> chats(16, {0, 1});
+      for (std::int32_t turn = 0; turn < 8; ++turn) {
+        for (auto& chat : chats) {
+          reusable_tokens += requests.requests.empty() ? 0 : 512 * std::ssize(chat);
+          chat = send(chat, 3);
+          send({}, 4);
+          send({}, 4);
+        }
+      }
+    }
+  }
+
+  std::vector<std::int32_t> send(std::vector<std::int32_t> blocks, std::int32_t new_blocks) {
+    for (; new_blocks > 0; --new_blocks) {
+      blocks.push_back(next_block++);
+    }
+    requests.requests.push_back({static_cast<std::int32_t>(blocks.size()) * 512 + 1, blocks});
+    return blocks;
+  }
+
+  trace requests{.block_tokens = 512};
+  std::int64_t reusable_tokens = 0;
+  std::int32_t next_block = 2;
+};
 
 struct trace_file {
   trace_file() = default;
@@ -34,9 +71,9 @@ struct trace_file {
 };
 
 boost::test_tools::assertion_result has_conversations(boost::unit_test::test_unit_id /*test*/) {
-  const bool found = std::filesystem::exists(conversations);
+  const bool found = std::filesystem::exists(conversations());
   if (!found) {
-    std::cout << "skipped: " << conversations << " is absent\n";
+    std::cout << "skipped: TROUPE_TEST_DATA names no folder with the conversation trace\n";
   }
   return found;
 }
@@ -76,9 +113,17 @@ BOOST_FIXTURE_TEST_CASE(a_bad_trace_is_refused_with_its_line, trace_file) {
   BOOST_TEST(refuses(std::string("\x1f\x8b\x08\0\0\0", 6), "cannot read"));
 }
 
+BOOST_FIXTURE_TEST_CASE(chats_outlast_prompts_that_never_come_back, generated_chats) {
+  // The second chat is the first to leave the system prompt, so it finds no checkpoint there.
+  BOOST_TEST(replay(requests, kimi_48b, 256 * gib).hit_tokens == reusable_tokens - 1024);
+  // One round of turns writes about 4 GiB, so evicting the least recently used would keep no chat.
+  const std::int64_t cramped = replay(requests, kimi_48b, 3 * gib).hit_tokens;
+  BOOST_TEST(cramped >= reusable_tokens * 8 / 10);
+}
+
 BOOST_AUTO_TEST_CASE(the_conversation_trace_reaches_its_hit_rates,
                      *boost::unit_test::precondition(has_conversations)) {
-  const trace requests = read_trace(conversations, 512);
+  const trace requests = read_trace(conversations(), 512);
   BOOST_TEST(replay(requests, kimi_48b, 32 * gib).hit_rate() >= 0.16);
   BOOST_TEST(replay(requests, kimi_48b, 64 * gib).hit_rate() >= 0.23);
   BOOST_TEST(replay(requests, kimi_48b, 128 * gib).hit_rate() >= 0.30);
