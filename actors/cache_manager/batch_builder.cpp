@@ -6,7 +6,7 @@
 namespace troupe::cache {
 namespace {
 
-/// The fewest tokens for which a sequence waits a step, rather than compute them beside another.
+/// A sequence waits for another to compute their common prefix if that saves it this many tokens.
 constexpr std::int32_t tokens_worth_waiting_for = 32;
 /// A seat with penalties is set up with a copy of its prompt. This bounds those of one batch.
 constexpr std::int64_t max_history_tokens = 1 << 20;
@@ -28,7 +28,7 @@ batch_builder::batch_builder(const engine_options& options, const pool_opened& p
 }
 
 built_step batch_builder::build(step_plan plan) {
-  draft step{.planned = {.step = plan.step}, .tokens_left = plan.token_budget};
+  pending_step step{.planned = {.step = plan.step}, .tokens_left = plan.token_budget};
   for (const sampled_token& sampled : plan.sampled) {
     tracked_sequence& sequence = find(sampled.id);
     sequence.generated.push_back(sampled.token);
@@ -59,14 +59,13 @@ built_step batch_builder::build(step_plan plan) {
              .seats = std::move(step.seats)};
   work.sequences.reserve(step.spans.size());
   step.planned.spans.reserve(step.spans.size());
-  for (const share& part : step.spans) {
+  for (const pending_span& part : step.spans) {
     work.sequences.push_back(translate(part));
     step.planned.spans.push_back({part.sequence->id, part.sequence->computed, part.length});
   }
-  for (const share& part : step.spans) {
+  for (const pending_span& part : step.spans) {
     publish(part);
   }
-  std::erase_if(prefilling_, [](const auto* one) { return one->computed >= one->prefill_tokens; });
   return {std::move(step.planned), std::move(work)};
 }
 
@@ -118,7 +117,6 @@ void batch_builder::depart(const departure& leaving) {
     cache_.release(std::move(sequence.held), first(sequence, valid), leaving.reason);
     free_seats_.push_back(sequence.seat);
     std::erase(running_, &sequence);
-    std::erase(prefilling_, &sequence);
     promised_tokens_ -= sequence.spec->max_tokens + page_tokens;
     if (leaving.reason == departure_reason::ended) {
       replies_.record(sequence);
@@ -145,7 +143,7 @@ void batch_builder::arrive(arrival&& arrived, step_planned& planned) {
   planned.expected_hits.push_back({id, match.hit});
 }
 
-void batch_builder::add_decodes(const step_plan& plan, draft& step) {
+void batch_builder::add_decodes(const step_plan& plan, pending_step& step) {
   step.spans.reserve(plan.decodes.size());
   // Drafts get the tokens that are left once every decode has its own.
   step.tokens_left -= static_cast<std::int32_t>(plan.decodes.size());
@@ -169,7 +167,7 @@ void batch_builder::add_decodes(const step_plan& plan, draft& step) {
   }
 }
 
-void batch_builder::add_prefills(const step_plan& plan, draft& step) {
+void batch_builder::add_prefills(const step_plan& plan, pending_step& step) {
   double work_left = plan.work_budget.value_or(std::numeric_limits<double>::infinity());
   for (const sequence_id id : plan.prefills) {
     if (step.tokens_left == 0 || work_left <= 0) {
@@ -191,7 +189,7 @@ void batch_builder::add_prefills(const step_plan& plan, draft& step) {
   }
 }
 
-bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
+bool batch_builder::admit(tracked_sequence& sequence, pending_step& step) {
   const sequence_spec& spec = *sequence.spec;
   if (free_seats_.empty() || !step.planned.stalled.empty() || step.planned.passing_closed ||
       step.history_tokens >= max_history_tokens ||
@@ -223,7 +221,6 @@ bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
         match, sequence.prefill_tokens);
   }
   running_.push_back(&sequence);
-  prefilling_.push_back(&sequence);
   promised_tokens_ += spec.max_tokens + page_tokens;
   suspended_bytes_ -= sequence.resumed ? bytes_for(sequence.prefill_tokens) : 0;
   if (step.forecast) {
@@ -238,7 +235,7 @@ bool batch_builder::admit(tracked_sequence& sequence, draft& step) {
 
 /// Others may pass the first candidate that has no room, until it lacks only what they have taken.
 bool batch_builder::has_room(const tracked_sequence& sequence, const prefix_match& match,
-                             draft& step) {
+                             pending_step& step) {
   const std::int64_t unheld_bytes = cache_.unheld_bytes();
   const std::int64_t rivals =
       std::min(std::ssize(sequences_) - std::ssize(running_), std::ssize(free_seats_));
@@ -280,20 +277,14 @@ std::int64_t batch_builder::bytes_for(std::int32_t tokens) const {
   return mamba_radix_cache::pool_bytes_for(geometry_, tokens);
 }
 
-bool batch_builder::still_awaits_prefix(tracked_sequence& sequence) {
-  if (sequence.awaited) {
-    const auto leader = sequences_.find(sequence.awaited->leader);
-    if (leader != sequences_.end() && leader->second.running &&
-        leader->second.computed < sequence.awaited->length) {
-      return true;
-    }
-    sequence.awaited.reset();
-  }
-  return false;
+bool batch_builder::still_awaits_prefix(const tracked_sequence& sequence) const {
+  const auto leader = sequences_.find(sequence.awaited.leader);
+  return leader != sequences_.end() && leader->second.running &&
+         leader->second.computed < sequence.awaited.length;
 }
 
-/// Looks for a running sequence that has yet to compute a good part of this one's prompt, or all of
-/// it. That one then takes a checkpoint where they part, and this one waits for it.
+/// Looks for a leader: a running sequence that is about to compute a prefix of this one. The leader
+/// is asked for a checkpoint where their prompts differ, and this sequence waits to hit it.
 bool batch_builder::finds_leader(tracked_sequence& sequence, std::int32_t hit) {
   const auto wanted = first(sequence, sequence.reusable());
   const auto unknown = wanted.subspan(hit);
@@ -303,11 +294,11 @@ bool batch_builder::finds_leader(tracked_sequence& sequence, std::int32_t hit) {
   tracked_sequence* best = nullptr;
   std::int32_t best_length =
       std::min(hit + tokens_worth_waiting_for, static_cast<std::int32_t>(wanted.size())) - 1;
-  for (tracked_sequence* other : prefilling_) {
-    if (other->prompt_tokens <= best_length) {
+  for (tracked_sequence* other : running_) {
+    if (other->prompt_tokens <= std::max(best_length, other->computed)) {
       continue;
     }
-    // Most part soon after the hit, so the long stretch before it is compared last.
+    // Prompts usually differ soon after the hit, so the tokens before it are compared last.
     const std::span theirs(other->spec->prompt);
     const std::int32_t length = hit + common_length(unknown, theirs.subspan(hit));
     if (length > std::max(best_length, other->computed) &&
@@ -338,14 +329,14 @@ void batch_builder::count_lookup(const tracked_sequence& sequence, const prefix_
   totals_.tokens_without_checkpoint += match.matched - match.hit;
 }
 
-/// Grants the wishes that fall within this step, those that matter most first.
-void batch_builder::reserve_checkpoints(draft& step) {
+/// Reserves the checkpoints that fall within this step. Waypoints and near-duplicates come last.
+void batch_builder::reserve_checkpoints(pending_step& step) {
   std::int32_t room = max_batch_checkpoints;
   const auto is_minor = [&](const checkpoint_wish& wish) {
     return wish.kind == checkpoint_kind::waypoint || cache_.policy().is_near(wish);
   };
   for (const bool minor : {false, true}) {
-    for (share& part : step.spans) {
+    for (pending_span& part : step.spans) {
       for (const checkpoint_wish& wish : part.sequence->wishes) {
         if (room == 0 || wish.length > part.end() || is_minor(wish) != minor) {
           continue;
@@ -357,13 +348,13 @@ void batch_builder::reserve_checkpoints(draft& step) {
       }
     }
   }
-  for (share& part : step.spans) {
+  for (pending_span& part : step.spans) {
     std::sort(part.checkpoints.begin(), part.checkpoints.end(),
               [](const auto& a, const auto& b) { return a.wish.length < b.wish.length; });
   }
 }
 
-batch_sequence batch_builder::translate(const share& part) {
+batch_sequence batch_builder::translate(const pending_span& part) {
   translator& places = cache_.places();
   const lease& held = part.sequence->held;
   batch_sequence translated = part.sequence->next_share(part.length, part.drafts);
@@ -382,7 +373,7 @@ batch_sequence batch_builder::translate(const share& part) {
 
 /// Generated tokens are published when their sequence departs. By then they are all known, and
 /// `computed` counts no rejected draft.
-void batch_builder::publish(const share& part) {
+void batch_builder::publish(const pending_span& part) {
   tracked_sequence& sequence = *part.sequence;
   sequence.computed = part.end();
   if (sequence.computed > sequence.prefill_tokens) {

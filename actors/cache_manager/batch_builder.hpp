@@ -12,7 +12,7 @@ namespace troupe::cache {
 
 struct built_step {
   step_planned planned;
-  std::optional<troupe::batch> batch;  ///< Set if there are shares. It must reach every worker.
+  std::optional<troupe::batch> batch;  ///< Set if there are spans. It must reach every worker.
 };
 
 class batch_builder {
@@ -29,7 +29,8 @@ public:
   void audit() const;
 
 private:
-  struct share {
+  /// One sequence's part of the step being built.
+  struct pending_span {
     tracked_sequence* sequence = nullptr;
     std::int32_t length = 0;
     std::vector<reserved_checkpoint> checkpoints;
@@ -39,9 +40,9 @@ private:
   };
 
   /// The step being built. It names entries by virtual id, because allocations may yet move them.
-  struct draft {
+  struct pending_step {
     step_planned planned;
-    std::vector<share> spans;
+    std::vector<pending_span> spans;
     std::vector<seat_setup> seats;
     std::int32_t tokens_left = 0;
     std::int64_t history_tokens = 0;          ///< In `seats`.
@@ -54,19 +55,19 @@ private:
   void depart(const departure& leaving);
   void arrive(arrival&& arrived, step_planned& planned);
 
-  void add_decodes(const step_plan& plan, draft& step);
-  void add_prefills(const step_plan& plan, draft& step);
-  bool admit(tracked_sequence& sequence, draft& step);
-  bool has_room(const tracked_sequence& sequence, const prefix_match& match, draft& step);
+  void add_decodes(const step_plan& plan, pending_step& step);
+  void add_prefills(const step_plan& plan, pending_step& step);
+  bool admit(tracked_sequence& sequence, pending_step& step);
+  bool has_room(const tracked_sequence& sequence, const prefix_match& match, pending_step& step);
   outlook outlook_of(const tracked_sequence& sequence, std::int64_t own_bytes) const;
   std::int64_t bytes_for(std::int32_t tokens) const;
-  bool still_awaits_prefix(tracked_sequence& sequence);
+  bool still_awaits_prefix(const tracked_sequence& sequence) const;
   bool finds_leader(tracked_sequence& sequence, std::int32_t hit);
   void count_lookup(const tracked_sequence& sequence, const prefix_match& match);
-  void reserve_checkpoints(draft& step);
+  void reserve_checkpoints(pending_step& step);
 
-  batch_sequence translate(const share& part);
-  void publish(const share& part);
+  batch_sequence translate(const pending_span& part);
+  void publish(const pending_span& part);
 
   mamba_radix_cache cache_;
   cache_geometry geometry_;
@@ -75,7 +76,6 @@ private:
   std::int32_t max_sequence_tokens_;
   std::unordered_map<sequence_id, tracked_sequence> sequences_;
   std::vector<tracked_sequence*> running_;
-  std::vector<tracked_sequence*> prefilling_;
   std::vector<seat_id> free_seats_;
   std::vector<token_id> joined_;  ///< Backs `first` where that reaches past the prompt.
   std::uint64_t batches_ = 0;

@@ -13,8 +13,9 @@ std::int32_t power_of_two_above(double tokens) {
 
 }  // namespace
 
-// Waypoints lie at powers of two, since forks are as likely in each octave of a prompt, and later
-// at a stride that keeps their bytes below a quarter of the KV's.
+// Waypoints lie at powers of two, because a fork is about as likely between n and 2n tokens for
+// every n. Far into a prompt they keep a fixed stride, at which they take a quarter of what KV
+// does.
 checkpoint_policy::checkpoint_policy(cache_geometry geometry)
     : state_tokens_(static_cast<double>(geometry.state_bytes) /
                     static_cast<double>(geometry.token_bytes)),
@@ -46,7 +47,8 @@ std::vector<checkpoint_wish> checkpoint_policy::plan(std::vector<checkpoint_wish
   if (match.matched > match.hit) {
     wishes.push_back({match.matched, checkpoint_kind::shared});
   }
-  // A turn's end that was hit is about to be superseded, so only a shared hit makes others near.
+  // The hit counts as the checkpoint before the first new one only if it is going to stay. A shared
+  // one is, while a turn's end is about to be superseded.
   if (match.node != nullptr && match.node->checkpoint &&
       match.node->checkpoint->kind == checkpoint_kind::shared) {
     wishes.push_back({match.hit, checkpoint_kind::shared});
@@ -66,7 +68,8 @@ std::vector<checkpoint_wish> checkpoint_policy::plan(std::vector<checkpoint_wish
   wishes.erase(std::unique(wishes.begin(), wishes.end(), same_length), wishes.end());
 
   std::int32_t last = 0;
-  std::int32_t last_lasting = 0;  // Waypoints go early, so the others do not count on them.
+  std::int32_t last_lasting =
+      0;  // Of those that are no waypoint, since waypoints are evicted first.
   for (auto& wish : wishes) {
     const bool lasting = wish.kind != checkpoint_kind::waypoint;
     wish.gain = wish.length - (lasting ? last_lasting : last);

@@ -23,8 +23,8 @@ double likelihood_of(checkpoint_kind kind) {
   }
 }
 
-/// What has come back before is likelier to come back again. The bound lets what was
-/// once popular age out.
+/// A conversation that has come back is likelier to come back again. The factor is capped, so that
+/// what was once popular can still age out.
 double loyalty_of(std::int32_t returns) {
   constexpr std::int32_t most_returns = 7;
   return 1 + 1.5 * std::log2(1.0 + std::min(returns, most_returns));
@@ -44,7 +44,7 @@ stretch stretch_to(const radix_node& node, const checkpoint& saved) {
   bool exclusive = node.is_removable();
   stretch found{.freed_tokens = exclusive ? node.size() : 0};
   for (const radix_node* above = node.parent; above != nullptr; above = above->parent) {
-    // A lasting checkpoint cannot count on one that goes before it.
+    // A waypoint is evicted early, so it is no fallback for a checkpoint that lasts longer.
     if (above->checkpoint && (is_lasting(*above->checkpoint) || !is_lasting(saved))) {
       found.fallback = above->end();
       break;

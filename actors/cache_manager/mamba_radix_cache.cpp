@@ -6,7 +6,7 @@
 namespace troupe::cache {
 namespace {
 
-/// A lock on a node that ends inside a page keeps that page, beside the sequence's own copy of it.
+/// A sequence that resumes inside a page writes to a copy of it, and the original stays locked.
 constexpr std::int32_t pages_under_lock = 1;
 
 void note_resume(checkpoint& saved) {
@@ -123,7 +123,7 @@ std::optional<lease> mamba_radix_cache::admit(const cache_namespace& owner,
   return held;
 }
 
-/// A checkpoint itself becomes the live state if it waited for that, or if a copy could never fit.
+/// Resumes without a copy if a preempted sequence left this checkpoint, or if both cannot fit.
 bool mamba_radix_cache::takes_over(const radix_node& start, std::int64_t bytes_with_copy) const {
   if (!start.checkpoint) {
     return false;
@@ -192,7 +192,7 @@ void mamba_radix_cache::publish(lease& held, std::span<const token_id> tokens,
 void mamba_radix_cache::file(radix_node& node, virtual_state state, checkpoint_kind kind) {
   if (node.checkpoint) {
     pool_.release(state);
-    // Another sequence wants this one too, so it is not for a preempted one to take away.
+    // Two sequences need this checkpoint, so it is never `suspended`, which one would take away.
     node.checkpoint->kind =
         std::min(std::max(node.checkpoint->kind, kind), checkpoint_kind::shared);
   } else {
@@ -218,7 +218,7 @@ void mamba_radix_cache::release(lease held, std::span<const token_id> computed,
   const bool keeps = reuse_ && reason != departure_reason::failed && !computed.empty();
   if (keeps) {
     publish(held, computed);
-    // The wait for the next turn starts now, however long ago the prompt was computed.
+    // The prompt counts as used now, or a long reply would let it age before the next turn.
     for (radix_node* node = held.lock; node->end() > held.hit; node = node->parent) {
       ranking_.touch(*node);
     }
@@ -302,7 +302,7 @@ void mamba_radix_cache::drop_checkpoint(radix_node& node) {
   }
 }
 
-/// Removes what leads only to this node: after a failure it may hold NaN.
+/// Removes the leaf and the ancestors that nothing else needs. After a failure they may hold NaN.
 void mamba_radix_cache::discard_branch(radix_node& leaf) {
   radix_node* node = &leaf;
   while (!node->is_root() && node->is_removable()) {
@@ -312,7 +312,7 @@ void mamba_radix_cache::discard_branch(radix_node& leaf) {
   settle(*node);
 }
 
-/// For a node that has lost a child or a lock.
+/// A node that has lost a child or a lock may be evictable now. An empty root goes at once.
 void mamba_radix_cache::settle(radix_node& node) {
   if (node.is_root() && node.is_removable()) {
     tree_.remove(node);

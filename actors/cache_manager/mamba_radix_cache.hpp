@@ -28,8 +28,8 @@ struct reserved_checkpoint {
   virtual_state state;
 };
 
-/// The cache acts as if every batch had run by the time the next is built, which the workers'
-/// stream order makes true. So tokens are published as soon as their batch has been translated.
+/// Workers run batches in order, so a batch may read what the one before it writes. Prompt tokens
+/// are therefore published as soon as their batch is built, before it has run.
 class mamba_radix_cache {
 public:
   /// Unless `reuse` is set, nothing is ever cached.
@@ -37,7 +37,7 @@ public:
 
   /// The longest sequence that can finish alone in such a pool.
   static std::int32_t max_sequence_tokens(cache_geometry geometry, std::int64_t pool_bytes);
-  /// The smallest pool in which a sequence of `tokens` can.
+  /// The smallest pool in which a sequence of `tokens` can finish.
   static std::int64_t pool_bytes_for(cache_geometry geometry, std::int32_t tokens);
 
   bool reuses() const { return reuse_; }
@@ -61,11 +61,12 @@ public:
   /// Makes the lease cover `length` tokens, at most one page more than it does.
   bool grow(lease& held, std::int32_t length);
 
-  /// Unset if there is no room, or none that is worth less. Else it must be published.
+  /// Takes a place for a checkpoint, unless that would evict something of more worth. The caller
+  /// must `publish` what it gets.
   std::optional<reserved_checkpoint> reserve(const checkpoint_wish& wish);
   /// Offers the KV of the sequence's first tokens to later batches.
   void publish(lease& held, std::span<const token_id> computed);
-  /// The same up to a checkpoint's length, and the checkpoint with it.
+  /// Offers a checkpoint, and the KV that leads to it.
   void publish(lease& held, std::span<const token_id> tokens, const reserved_checkpoint& written);
   /// Ends a lease. Its state, which has consumed `computed`, becomes a checkpoint without a copy.
   void release(lease held, std::span<const token_id> computed, departure_reason reason);

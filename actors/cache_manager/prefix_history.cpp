@@ -31,7 +31,8 @@ std::int32_t prefix_history::record(const cache_namespace& owner,
     hash = chain(hash, prompt.subspan(end - page_tokens, page_tokens));
     entry& known = entries_[hash & (entries_.size() - 1)];
     const auto fingerprint = static_cast<std::uint32_t>(hash >> 32U);
-    // An earlier prompt that is not most of this one is a common opening, not its last turn.
+    // An earlier prompt is this one's last turn only if it makes up two thirds of it. A shorter one
+    // is just a common opening.
     if (known.fingerprint == fingerprint && known.tenant == tenant &&
         3 * end >= 2 * prompt.size()) {
       returns = known.visits;

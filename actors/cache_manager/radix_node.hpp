@@ -53,7 +53,8 @@ struct radix_node {
   const cache_namespace* owner = nullptr;                    ///< Of a root: its key in the tree.
   std::int32_t begin = 0;
   std::vector<token_id> tokens;
-  /// Pages from number `first_page()` on: those that fill up here, and a leaf's partial one.
+  /// The pages whose last row is in this node, from `first_page()` on. A leaf also has its last,
+  /// partly filled page.
   std::vector<virtual_page> pages;
   std::optional<cache::checkpoint> checkpoint;  ///< The state after `end()` tokens.
   /// Running sequences whose published tokens end here. Only an unlocked leaf is ever removed, so

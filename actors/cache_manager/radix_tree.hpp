@@ -12,7 +12,7 @@ namespace troupe::cache {
 /// How many leading tokens are equal.
 std::int32_t common_length(std::span<const token_id> left, std::span<const token_id> right);
 
-/// Keeps the nodes' tokens and pages. What to keep is not its decision.
+/// Stores the nodes' tokens and pages. `mamba_radix_cache` decides which to keep.
 class radix_tree {
 public:
   struct descent {
@@ -45,7 +45,7 @@ public:
 
   /// The pages that are full at the node's end, from position 0 on.
   static std::vector<virtual_page> full_pages_to(const radix_node& node);
-  /// A page that starts with the rows that follow those, for a node that ends inside a page.
+  /// For a node that ends inside a page: a cached page that holds its rows of that page.
   static virtual_page partial_page_of(const radix_node& node);
 
   /// Visits every node, parents first.

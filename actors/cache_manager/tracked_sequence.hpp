@@ -1,7 +1,6 @@
 // A sequence as the cache manager knows it, from its arrival to its departure.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,7 +20,7 @@ struct tracked_sequence : arrival {
 
   std::int32_t prompt_tokens;
   std::int32_t prefill_tokens;  ///< Those that it arrived with.
-  std::optional<awaited_prefix> awaited;
+  awaited_prefix awaited;       ///< Of length 0 if it has no leader.
   // From its admission on.
   bool running = false;
   bool passed = false;  ///< As in `admission`.
@@ -38,8 +37,9 @@ struct tracked_sequence : arrival {
   /// Whether it was sent only so that its prompt be cached.
   bool is_warm_up() const { return spec->max_tokens == 0 && !score_from; }
 
-  /// Asks for a checkpoint at `length` for another's sake, unless one up to `slack` tokens before
-  /// it will do.
+  /// Asks for a checkpoint at `length` that a waiting sequence will hit. One that is already
+  /// planned
+  /// up to `slack` tokens earlier serves as well.
   void share_at(std::int32_t length, std::int32_t slack);
   seat_setup set_up_seat() const;
   /// Its next `length` positions, the last of which are `drafts`, without the pool's entries.

@@ -23,7 +23,8 @@ public:
     if (work == 0 || device_us <= 0) {
       return;
     }
-    // Fixed costs dominate a small step, so a quick one says only that at least this much fits.
+    // A small step is mostly fixed cost, so if it was quick it may raise the budget but not lower
+    // it.
     const double fitting = work * target_step_us / static_cast<double>(device_us);
     const bool representative = fitting < work || work >= work_budget_ / 2;
     work_budget_ = std::max(fitting, representative ? least_work : work_budget_);

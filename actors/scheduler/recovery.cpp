@@ -76,7 +76,8 @@ void scheduler::blame_steps_in_flight() {
   }
 }
 
-/// A suspect that has got past its crashes makes room for the next.
+/// A suspect that gets past the position of its crashes is cleared, and leaves so that the next
+/// suspect can run alone.
 void scheduler::clear_of_suspicion(scheduled_sequence& sequence) const {
   if (sequence.known() < sequence.cleared_at) {
     return;

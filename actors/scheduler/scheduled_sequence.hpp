@@ -49,8 +49,8 @@ struct scheduled_sequence {
   std::int32_t steps_in_flight = 0;
   std::optional<departure_reason> leaving;  ///< Once this is set, it is planned no further.
 
-  /// How often the workers died on a step of this sequence since it last got past such a step,
-  /// which it has once it knows `cleared_at` tokens.
+  /// How often the workers died on a step with this sequence. The count is reset once it knows
+  /// `cleared_at` tokens, which is past all those steps.
   std::int32_t crashes = 0;
   std::int32_t cleared_at = 0;
 
@@ -64,11 +64,12 @@ struct scheduled_sequence {
   bool wants_decode() const {
     return !leaving && planned >= prefill_tokens && planned + 1 - prompt_tokens < spec().max_tokens;
   }
-  /// Whether the cache can be told all that its state has consumed, and no output would be lost.
+  /// Whether the steps in flight allow it to depart. A preempted sequence waits for all its output,
+  /// and one that has ended only until every token that its state consumes is known.
   bool can_depart() const;
 
   arrival make_arrival() const;
-  /// Takes in the result of a share that ended at `end`. Returns what its reader is to get.
+  /// Takes in the result of a span that ended at `end`. Returns the output for its reader, if any.
   std::optional<sequence_output> absorb(sequence_result result, std::int32_t end);
   sequence_output fail(error cause);
 };

@@ -161,7 +161,7 @@ void scheduler::note_leaving(scheduled_sequence& sequence) {
   }
 }
 
-/// To the head of the arrivals, as if the cache manager had never heard of it.
+/// Makes the sequence arrive again, ahead of all other arrivals.
 void scheduler::send_back(scheduled_sequence& sequence) {
   if (sequence.phase == phase::running) {
     ++sequence.cache.preemptions;

@@ -1,5 +1,6 @@
 #include "troupe/actors/scheduler/scheduler_actor.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "troupe/actors/scheduler/scheduler.hpp"
@@ -68,7 +69,7 @@ private:
     return promise;
   }
 
-  /// Handles an event, and sends all that follows from it: the plan first, as the device waits.
+  /// Handles an event and sends what follows from it. The plan goes first, since the device waits.
   template <class Event>
   void advance(Event event) {
     try {
@@ -141,12 +142,8 @@ private:
   }
 
   void quit(const caf::error& reason) {
-    for (auto& asker : std::exchange(stats_askers_, {})) {
-      asker.deliver(reason);
-    }
-    for (auto& asker : std::exchange(flush_askers_, {})) {
-      asker.deliver(reason);
-    }
+    std::ranges::for_each(stats_askers_, [&](auto& asker) { asker.deliver(reason); });
+    std::ranges::for_each(flush_askers_, [&](auto& asker) { asker.deliver(reason); });
     self_->quit(reason);
   }
 
