@@ -1,112 +1,66 @@
 #include "troupe/config/support/json_file.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
-#include <utility>
+#include <type_traits>
 
 #include <fmt/core.h>
 #include <simdjson.h>
 
-#include "troupe/config/support/python_json.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe {
 namespace {
 
-using simdjson::dom::element;
-
-// Each returns what the value should have been, or nothing if it is that.
-using mismatch = std::optional<std::string_view>;
-
-mismatch convert(element value, bool& into) {
-  return value.get(into) == simdjson::SUCCESS ? mismatch{} : "true or false";
-}
-
-mismatch convert(element value, std::int32_t& into) {
-  std::int64_t wide = 0;
-  const bool fits = value.get(wide) == simdjson::SUCCESS && std::in_range<std::int32_t>(wide);
-  into = static_cast<std::int32_t>(wide);
-  return fits ? mismatch{} : "a 32-bit integer";
-}
-
-mismatch convert(element value, float& into) {
-  double wide = 0;
-  if (value.get(wide) != simdjson::SUCCESS || std::abs(wide) > std::numeric_limits<float>::max()) {
-    return "a number";
-  }
-  into = static_cast<float>(wide);
-  return {};
-}
-
-mismatch convert(element value, std::string& into) {
-  std::string_view text;
-  const bool is_text = value.get(text) == simdjson::SUCCESS;
-  into = text;
-  return is_text ? mismatch{} : "a string";
-}
-
 template <class T>
-mismatch convert(element value, std::vector<T>& into) {
-  simdjson::dom::array items;
-  if (value.get(items) != simdjson::SUCCESS) {
-    return convert(value, into.emplace_back());
-  }
-  for (const element item : items) {
-    if (const auto wanted = convert(item, into.emplace_back())) {
-      return wanted;
+T convert(const json::value& given) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return given.boolean();
+  } else if constexpr (std::is_same_v<T, std::int32_t>) {
+    return given.integer();
+  } else if constexpr (std::is_same_v<T, float>) {
+    return given.real();
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    return T(given.string());
+  } else {
+    T items;
+    for (const auto& item : given.is(json::kind::array) ? given.items() : std::vector{given}) {
+      items.push_back(convert<typename T::value_type>(item));
     }
+    return items;
   }
-  return {};
 }
 
-}  // namespace
-
-struct json_file::document {
-  simdjson::dom::parser parser;
-  element root;
-  std::string prefix;  ///< Of every field's path.
-
-  std::optional<element> at(std::string_view field) const {
-    std::string pointer = fmt::format("/{}{}", prefix, field);
-    std::replace(pointer.begin(), pointer.end(), '.', '/');
-    element value;
-    if (root.at_pointer(pointer).get(value) != simdjson::SUCCESS || value.is_null()) {
-      return std::nullopt;
-    }
-    return value;
-  }
-};
-
-json_file::json_file(const std::filesystem::path& path, std::string_view section)
-    : path_(path), document_(std::make_unique<document>()) {
-  document_->prefix = section.empty() ? "" : fmt::format("{}.", section);
+std::string load(const std::filesystem::path& path) {
   simdjson::padded_string file;
   if (!std::filesystem::is_regular_file(path) ||
       simdjson::padded_string::load(path.string()).get(file) != simdjson::SUCCESS) {
     throw failure(errc::invalid_model, fmt::format("{} is missing or unreadable", path.string()));
   }
-  const auto status = document_->parser.parse(standard_json(file)).get(document_->root);
-  if (status != simdjson::SUCCESS || !document_->root.is_object()) {
-    throw failure(errc::invalid_model, fmt::format("{} is not a valid JSON object", path.string()));
-  }
+  return {file.data(), file.size()};
 }
 
-json_file::~json_file() = default;
+}  // namespace
 
-bool json_file::has(std::string_view field) const {
-  return document_->at(field).has_value();
+json_file::json_file(const std::filesystem::path& path, std::string_view section)
+    : document_(load(path), path.string()),
+      prefix_(section.empty() ? "" : fmt::format("{}.", section)) {}
+
+json::value json_file::operator[](std::string_view field) const {
+  const auto path = prefix_ + std::string(field);
+  auto place = document_.root();
+  for (std::size_t start = 0; start < path.size();) {
+    const auto end = std::min(path.find('.', start), path.size());
+    place = place.is(json::kind::object) ? place[path.substr(start, end - start)] : json::value();
+    start = end + 1;
+  }
+  return place;
 }
 
 template <class T>
 std::optional<T> json_file::find(names field) const {
   for (const auto name : field) {
-    if (const auto value = document_->at(name)) {
-      T converted{};
-      if (const auto wanted = convert(*value, converted)) {
-        reject(name, fmt::format("must be {}", *wanted));
-      }
-      return converted;
+    if (const auto given = (*this)[name]) {
+      return convert<T>(given);
     }
   }
   return std::nullopt;
@@ -130,8 +84,7 @@ void json_file::expect(names field, const T& implemented) const {
 }
 
 void json_file::reject(std::string_view field, std::string_view problem) const {
-  throw failure(errc::invalid_model,
-                fmt::format("{}: {}{} {}", path_.string(), document_->prefix, field, problem));
+  document_.root()[prefix_ + std::string(field)].refuse(problem);
 }
 
 template std::optional<bool> json_file::find(names) const;

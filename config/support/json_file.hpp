@@ -1,14 +1,15 @@
-// Typed reads from a checkpoint's JSON files, with errors that name the file and the field.
+// Typed reads from a model's JSON files, with errors that name the file and the field.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "troupe/config/support/json.hpp"
 
 namespace troupe {
 
@@ -21,11 +22,10 @@ public:
 
   /// With a `section`, all fields are looked up within the object of that name.
   explicit json_file(const std::filesystem::path& path, std::string_view section = {});
-  json_file(const json_file&) = delete;
-  json_file& operator=(const json_file&) = delete;
-  ~json_file();
 
-  bool has(std::string_view field) const;
+  /// Absent if the field is, or any object on its path.
+  json::value operator[](std::string_view field) const;
+  bool has(std::string_view field) const { return static_cast<bool>((*this)[field]); }
 
   /// `T` is bool, std::int32_t, float, std::string, or a vector of integers or strings. A single
   /// value reads as a vector of one.
@@ -50,10 +50,8 @@ public:
   [[noreturn]] void reject(std::string_view field, std::string_view problem) const;
 
 private:
-  struct document;
-
-  std::filesystem::path path_;
-  std::unique_ptr<document> document_;
+  json::document document_;
+  std::string prefix_;  ///< Of every field's path: the section and a dot, or nothing.
 };
 
 }  // namespace troupe

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "troupe/config/support/json.hpp"
 #include "troupe/server/dialects/call.hpp"
-#include "troupe/server/json/reader.hpp"
 
 namespace troupe::server {
 

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cmath>
 
-namespace troupe::server::json {
+namespace troupe::json {
 namespace {
 
 struct utf8_sequence {
@@ -146,4 +146,4 @@ writer& writer::close(char bracket) {
   return *this;
 }
 
-}  // namespace troupe::server::json
+}  // namespace troupe::json

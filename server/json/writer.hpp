@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-namespace troupe::server::json {
+namespace troupe::json {
 
 bool is_valid_utf8(std::string_view bytes);
 
@@ -68,4 +68,4 @@ private:
   std::string text_;
 };
 
-}  // namespace troupe::server::json
+}  // namespace troupe::json

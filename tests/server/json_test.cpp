@@ -1,13 +1,14 @@
+#include "troupe/config/support/json.hpp"
+
 #include <limits>
 #include <random>
 
 #include <boost/test/unit_test.hpp>
 
-#include "troupe/server/json/reader.hpp"
 #include "troupe/server/json/writer.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 
-namespace troupe::server::json {
+namespace troupe::json {
 namespace {
 
 using testing::fails_with;
@@ -87,4 +88,4 @@ BOOST_AUTO_TEST_CASE(a_refusal_names_the_path) {
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace
-}  // namespace troupe::server::json
+}  // namespace troupe::json

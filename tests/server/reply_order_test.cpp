@@ -3,8 +3,8 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "troupe/config/support/json.hpp"
 #include "troupe/server/dialects/openai/responses.hpp"
-#include "troupe/server/json/reader.hpp"
 
 namespace troupe::server {
 namespace {

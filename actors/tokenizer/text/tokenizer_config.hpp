@@ -17,6 +17,6 @@ struct tokenizer_config {
 };
 
 /// Throws `failure` with the fault; the caller knows the file's name.
-tokenizer_config parse_tokenizer_config(std::string_view json);
+tokenizer_config parse_tokenizer_config(std::string_view text);
 
 }  // namespace troupe::tokenizer

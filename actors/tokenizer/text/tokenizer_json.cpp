@@ -5,16 +5,13 @@
 #include <utility>
 
 #include <fmt/core.h>
-#include <simdjson.h>
 
+#include "troupe/config/support/json.hpp"
 #include "troupe/config/support/utf8.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::tokenizer {
 namespace {
-
-using simdjson::dom::element;
-using field = simdjson::simdjson_result<element>;
 
 /// What `ByteLevel` splits by, unless it is told not to.
 constexpr std::string_view gpt2_pattern =
@@ -29,78 +26,65 @@ constexpr std::size_t max_splits = 64;
   refuse(fmt::format("{} {} is not supported", part, name));
 }
 
-template <class Value>
-Value require(field given, std::string_view name) {
-  Value value{};
-  if (given.get(value) != simdjson::SUCCESS) {
-    refuse(fmt::format("{} is missing or malformed", name));
-  }
-  return value;
-}
-
-bool is_absent(field given) {
-  return given.error() != simdjson::SUCCESS || given.is_null();
-}
-
-bool flag_or(element owner, const char* key, bool fallback) {
-  return is_absent(owner[key]) ? fallback : require<bool>(owner[key], key);
-}
-
 /// Refuses each of `keys` that is neither absent, false, 0 nor empty.
-void refuse_if_set(element owner, std::string_view part, std::initializer_list<const char*> keys) {
+void refuse_if_set(const json::value& owner, std::string_view part,
+                   std::initializer_list<const char*> keys) {
   for (const auto* key : keys) {
-    const auto setting = is_absent(owner[key]) ? "false" : simdjson::minify(owner[key].value());
-    if (setting != "false" && setting != "0" && setting != "0.0" && setting != "\"\"") {
+    if (!owner[key].is_empty()) {
       refuse_unsupported(fmt::format("{} with", part), key);
     }
   }
 }
 
+std::vector<json::value> required_items(const json::value& list) {
+  list.expect(json::kind::array);
+  return list.items();
+}
+
 struct step {
   std::string_view type;
-  element settings;
+  json::value settings;
 };
 
 /// A part of the pipeline is null, one step, or a `Sequence` with more under `list_key`.
-std::vector<step> steps_of(field part, const char* list_key) {
-  if (is_absent(part)) {
+std::vector<step> steps_of(const json::value& part, const char* list_key) {
+  if (!part) {
     return {};
   }
-  const auto type = require<std::string_view>(part["type"], fmt::format("the {}' type", list_key));
-  if (type != "Sequence") {
-    return {{type, part.value()}};
+  if (const auto type = part["type"].string(); type != "Sequence") {
+    return {{type, part}};
   }
   std::vector<step> steps;
-  for (element inner : require<simdjson::dom::array>(part[list_key], list_key)) {
-    const auto more = steps_of(element(inner), list_key);
+  for (const auto& inner : required_items(part[list_key])) {
+    const auto more = steps_of(inner, list_key);
     steps.insert(steps.end(), more.begin(), more.end());
   }
   return steps;
 }
 
-bool read_normalizer(element root) {
-  const auto steps = steps_of(root["normalizer"], "normalizers");
+/// Refuses a step of any type but `supported`, and returns whether there is one of that.
+bool has_only(const json::value& part, const char* list_key, std::string_view supported) {
+  const auto steps = steps_of(part, list_key);
   for (const auto& each : steps) {
-    if (each.type != "NFC") {
-      refuse_unsupported("the normalizer", each.type);
+    if (each.type != supported) {
+      refuse_unsupported("the " + part.path(), each.type);
     }
   }
   return !steps.empty();
 }
 
-std::string read_split(element split) {
-  if (const auto behavior = require<std::string_view>(split["behavior"], "Split's behavior");
-      behavior != "Isolated") {
+std::string read_split(const json::value& split) {
+  if (const auto behavior = split["behavior"].string(); behavior != "Isolated") {
     refuse_unsupported("Split's behavior", behavior);
   }
-  if (!is_absent(split["pattern"]["String"])) {
+  if (split["pattern"]["String"]) {
     refuse_unsupported("Split's pattern of the kind", "String");
   }
   // Matches and the text between them are treated alike, so `invert` changes nothing.
-  return from_oniguruma(require<std::string_view>(split["pattern"]["Regex"], "Split's pattern"));
+  return from_oniguruma(split["pattern"]["Regex"].string());
 }
 
-std::vector<split_pattern> read_pre_tokenizer(element root) {
+std::vector<split_pattern> read_pre_tokenizer(const json::value& root) {
   const auto steps = steps_of(root["pre_tokenizer"], "pretokenizers");
   if (steps.size() > max_splits) {
     refuse(fmt::format("there are more than {} pre_tokenizers", max_splits));
@@ -110,15 +94,15 @@ std::vector<split_pattern> read_pre_tokenizer(element root) {
     if (each.type == "Split") {
       splits.emplace_back(read_split(each.settings));
     } else if (each.type == "Digits") {
-      splits.emplace_back(flag_or(each.settings, "individual_digits", false) ? R"(\p{N})"
-                                                                             : R"(\p{N}+)");
+      const bool one_by_one = each.settings["individual_digits"].boolean_or(false);
+      splits.emplace_back(one_by_one ? R"(\p{N})" : R"(\p{N}+)");
     } else if (each.type != "ByteLevel") {
       refuse_unsupported("the pre_tokenizer", each.type);
     } else if (&each != &steps.back()) {
       refuse_unsupported("a pre_tokenizer after", each.type);
     } else {
       refuse_if_set(each.settings, "ByteLevel", {"add_prefix_space"});
-      if (flag_or(each.settings, "use_regex", true)) {
+      if (each.settings["use_regex"].boolean_or(true)) {
         splits.emplace_back(from_oniguruma(gpt2_pattern));
       }
       return splits;
@@ -127,41 +111,32 @@ std::vector<split_pattern> read_pre_tokenizer(element root) {
   refuse_unsupported("a pre_tokenizer without", "ByteLevel");
 }
 
-void check_decoder(element root) {
-  for (const auto& each : steps_of(root["decoder"], "decoders")) {
-    if (each.type != "ByteLevel") {
-      refuse_unsupported("the decoder", each.type);
-    }
+token_id require_id(const json::value& given, std::int32_t vocab_size) {
+  const auto id = given.integer();
+  if (id < 0 || id >= vocab_size) {
+    refuse(fmt::format("token {} is outside the model's vocab_size of {}", id, vocab_size));
   }
-}
-
-token_id require_id(field given, std::int32_t vocab_size) {
-  const auto id = require<std::uint64_t>(given, "a token's id");
-  if (std::cmp_greater_equal(id, vocab_size)) {
-    refuse(fmt::format("token {} is past the model's vocab_size of {}", id, vocab_size));
-  }
-  return static_cast<token_id>(id);
+  return id;
 }
 
 /// Puts a `TemplateProcessing`'s tokens around those that `steps` has.
-void add_frame(element processor, std::int32_t vocab_size, encoding_steps& steps) {
+void add_frame(const json::value& processor, std::int32_t vocab_size, encoding_steps& steps) {
   std::vector<token_id> prefix;
   auto* side = &prefix;
-  for (element item : require<simdjson::dom::array>(processor["single"], "the template single")) {
-    if (!is_absent(item["Sequence"]) && side == &prefix) {
+  for (const auto& item : required_items(processor["single"])) {
+    if (item["Sequence"] && side == &prefix) {
       side = &steps.suffix;
       continue;
     }
-    const auto name = require<std::string_view>(item["SpecialToken"]["id"], "a SpecialToken");
-    for (element id :
-         require<simdjson::dom::array>(processor["special_tokens"][name]["ids"], name)) {
-      side->push_back(require_id(element(id), vocab_size));
+    const auto name = item["SpecialToken"]["id"].string();
+    for (const auto& id : required_items(processor["special_tokens"][name]["ids"])) {
+      side->push_back(require_id(id, vocab_size));
     }
   }
   steps.prefix.insert(steps.prefix.begin(), prefix.begin(), prefix.end());
 }
 
-void read_post_processor(element root, std::int32_t vocab_size, encoding_steps& steps) {
+void read_post_processor(const json::value& root, std::int32_t vocab_size, encoding_steps& steps) {
   for (const auto& each : steps_of(root["post_processor"], "processors")) {
     if (each.type == "TemplateProcessing") {
       add_frame(each.settings, vocab_size, steps);
@@ -197,12 +172,10 @@ std::optional<std::string> bytes_of(std::string_view spelling) {
   return bytes;
 }
 
-void read_added_tokens(element root, bool normalizes, std::vector<vocabulary_entry>& entries) {
-  if (is_absent(root["added_tokens"])) {
-    return;
-  }
-  for (element token : require<simdjson::dom::array>(root["added_tokens"], "added_tokens")) {
-    const auto name = require<std::string_view>(token["content"], "an added token's content");
+void read_added_tokens(const json::value& root, bool normalizes,
+                       std::vector<vocabulary_entry>& entries) {
+  for (const auto& token : root["added_tokens"].items()) {
+    const auto name = token["content"].string();
     const auto part = fmt::format("the added token {}", name);
     refuse_if_set(token, part, {"single_word", "lstrip", "rstrip"});
     if (normalizes) {
@@ -210,17 +183,18 @@ void read_added_tokens(element root, bool normalizes, std::vector<vocabulary_ent
     }
     entries[require_id(token["id"], static_cast<std::int32_t>(entries.size()))] = {
         std::string(name),
-        flag_or(token, "special", false) ? token_kind::special : token_kind::marker};
+        token["special"].boolean_or(false) ? token_kind::special : token_kind::marker};
   }
 }
 
-vocabulary read_vocabulary(element root, const tokenizer_config& config, bool normalizes,
+vocabulary read_vocabulary(const json::value& root, const tokenizer_config& config, bool normalizes,
                            std::int32_t vocab_size) {
   std::vector<vocabulary_entry> entries(vocab_size, {.kind = token_kind::unused});
   read_added_tokens(root, normalizes, entries);
-  for (const auto [spelling, id] :
-       require<simdjson::dom::object>(root["model"]["vocab"], "vocab")) {
-    auto& entry = entries[require_id(element(id), vocab_size)];
+  const auto vocab = root["model"]["vocab"];
+  vocab.expect(json::kind::object);
+  for (const auto& [spelling, id] : vocab.members()) {
+    auto& entry = entries[require_id(id, vocab_size)];
     if (entry.kind == token_kind::ordinary) {
       refuse(fmt::format("vocab has the id {} twice", &entry - entries.data()));
     }
@@ -241,20 +215,19 @@ vocabulary read_vocabulary(element root, const tokenizer_config& config, bool no
 }
 
 /// A merge is written `"left right"` or `["left", "right"]`.
-std::array<std::string_view, 2> read_merge(element merge) {
-  if (merge.is_array()) {
-    return {require<std::string_view>(merge.at(0), "a merge"),
-            require<std::string_view>(merge.at(1), "a merge")};
+std::array<std::string_view, 2> read_merge(const json::value& merge) {
+  if (merge.is(json::kind::array)) {
+    return {merge.at(0).string(), merge.at(1).string()};
   }
-  const auto both = require<std::string_view>(element(merge), "a merge");
+  const auto both = merge.string();
   const auto space = both.find(' ');
   return {both.substr(0, space), space == std::string_view::npos ? "" : both.substr(space + 1)};
 }
 
-std::vector<merge_rule> read_merges(element model, const vocabulary& words) {
+std::vector<merge_rule> read_merges(const json::value& model, const vocabulary& words) {
   std::vector<merge_rule> rules;
   std::int32_t rank = 0;
-  for (element merge : require<simdjson::dom::array>(model["merges"], "merges")) {
+  for (const auto& merge : required_items(model["merges"])) {
     const auto spellings = read_merge(merge);
     const auto left = bytes_of(spellings[0]).value_or("");
     const auto right = bytes_of(spellings[1]).value_or("");
@@ -277,26 +250,23 @@ std::vector<merge_rule> read_merges(element model, const vocabulary& words) {
 
 }  // namespace
 
-text_encoder parse_tokenizer_json(std::string_view json, const tokenizer_config& config,
+text_encoder parse_tokenizer_json(std::string_view text, const tokenizer_config& config,
                                   std::int32_t vocab_size) {
-  simdjson::dom::parser parser;
-  const simdjson::padded_string padded(json);
-  element root;
-  if (const auto fault = parser.parse(padded).get(root)) {
-    refuse(fmt::format("it is not JSON ({})", simdjson::error_message(fault)));
-  }
-  const auto model = require<element>(root["model"], "model");
+  const json::document document(text);
+  const auto& root = document.root();
+  const auto model = root["model"];
+  model.expect(json::kind::object);
   // Old files leave out the type, and only BPE has merges.
-  if (std::string_view type; model["type"].get(type) == simdjson::SUCCESS && type != "BPE") {
+  if (const auto type = model["type"].string_or("BPE"); type != "BPE") {
     refuse_unsupported("the model", type);
   }
   refuse_if_set(model, "BPE",
                 {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"});
-  encoding_steps steps{.normalizes_to_nfc = read_normalizer(root),
+  encoding_steps steps{.normalizes_to_nfc = has_only(root["normalizer"], "normalizers", "NFC"),
                        .splits = read_pre_tokenizer(root),
-                       .prefers_whole_pieces = flag_or(model, "ignore_merges", false)};
+                       .prefers_whole_pieces = model["ignore_merges"].boolean_or(false)};
   read_post_processor(root, vocab_size, steps);
-  check_decoder(root);
+  has_only(root["decoder"], "decoders", "ByteLevel");
 
   auto words = read_vocabulary(root, config, steps.normalizes_to_nfc, vocab_size);
   if (words.first_byte_without_token()) {

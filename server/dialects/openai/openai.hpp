@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "troupe/config/support/json.hpp"
 #include "troupe/server/dialects/call.hpp"
-#include "troupe/server/json/reader.hpp"
 
 namespace troupe::server {
 

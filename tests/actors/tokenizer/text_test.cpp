@@ -138,7 +138,8 @@ BOOST_AUTO_TEST_CASE(damaged_files_are_named) {
   BOOST_TEST(mentions(load(), "1 ordinary tokens, but the added tokens start at 768"));
 
   copy.write("tokenizer_config.json", R"({"added_tokens_decoder": {)");
-  BOOST_TEST(mentions(load(load_format::dummy), "tokenizer_config.json: it is not a JSON object"));
+  BOOST_TEST(
+      mentions(load(load_format::dummy), "tokenizer_config.json: it is not a valid JSON object"));
 
   std::filesystem::remove(copy.folder() / "tiktoken.model");
   BOOST_TEST(mentions(load(), "has neither tokenizer.json nor tiktoken.model"));

@@ -1,32 +1,36 @@
-#include "troupe/server/json/reader.hpp"
+#include "troupe/config/support/json.hpp"
 
 #include <bit>
 #include <charconv>
 #include <cmath>
-#include <limits>
+#include <optional>
 
 #include <fmt/core.h>
 #include <simdjson.h>
 
+#include "troupe/config/support/python_json.hpp"
 #include "troupe/protocol/error.hpp"
 
-namespace troupe::server::json {
+namespace troupe::json {
 
 namespace dom = simdjson::dom;
+
+using lookup = simdjson::simdjson_result<dom::element>;
 
 struct value_access {
   static dom::element element(const value& place) {
     return std::bit_cast<dom::element>(place.element_);
   }
 
-  static value absent(std::string path) {
+  /// The value is absent if `found` holds an error.
+  static value make(const lookup& found, std::string path, const std::string* file) {
     value place;
     place.path_ = std::move(path);
-    return place;
-  }
-
-  static value present(dom::element element, std::string path) {
-    auto place = absent(std::move(path));
+    place.file_ = file;
+    if (found.error() != simdjson::SUCCESS) {
+      return place;
+    }
+    const auto element = found.value_unsafe();
     place.element_ = std::bit_cast<decltype(place.element_)>(element);
     place.kind_ = element.is_null()     ? kind::absent
                   : element.is_bool()   ? kind::boolean
@@ -105,8 +109,12 @@ std::string describe(simdjson::error_code code, std::int32_t max_depth) {
 }  // namespace
 
 void value::refuse(std::string_view problem) const {
-  throw failure(errc::invalid_request,
-                fmt::format("{} {}", path_.empty() ? "the request" : path_, problem), path_);
+  const auto* whole = file_ == nullptr ? "the request" : "it";
+  const auto message = fmt::format("{} {}", path_.empty() ? whole : path_, problem);
+  if (file_ == nullptr) {
+    throw failure(errc::invalid_request, message, path_);
+  }
+  throw failure(errc::invalid_model, file_->empty() ? message : *file_ + ": " + message);
 }
 
 void value::expect(json::kind wanted) const {
@@ -120,19 +128,14 @@ void value::expect(json::kind wanted) const {
 
 value value::operator[](std::string_view key) const {
   auto path = path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key);
-  dom::element member;
-  if (*this && object_of(*this).at_key(key).get(member) == simdjson::SUCCESS) {
-    return value_access::present(member, std::move(path));
-  }
-  return value_access::absent(std::move(path));
+  return value_access::make(*this ? object_of(*this).at_key(key) : lookup(simdjson::NO_SUCH_FIELD),
+                            std::move(path), file_);
 }
 
-value value::front() const {
-  dom::element first;
-  if (is(kind::array) && array_of(*this).at(0).get(first) == simdjson::SUCCESS) {
-    return value_access::present(first, path_ + "[0]");
-  }
-  return value_access::absent(path_ + "[0]");
+value value::at(std::size_t index) const {
+  return value_access::make(
+      is(kind::array) ? array_of(*this).at(index) : lookup(simdjson::NO_SUCH_FIELD),
+      fmt::format("{}[{}]", path_, index), file_);
 }
 
 std::vector<value> value::items(std::int32_t limit) const {
@@ -140,7 +143,8 @@ std::vector<value> value::items(std::int32_t limit) const {
   if (*this) {
     for (const dom::element item : array_of(*this)) {
       check_count(*this, found.size() + 1, limit);
-      found.push_back(value_access::present(item, fmt::format("{}[{}]", path_, found.size())));
+      found.push_back(value_access::make(dom::element(item),
+                                         fmt::format("{}[{}]", path_, found.size()), file_));
     }
   }
   return found;
@@ -152,7 +156,8 @@ std::vector<std::pair<std::string_view, value>> value::members(std::int32_t limi
     for (const auto member : object_of(*this)) {
       check_count(*this, found.size() + 1, limit);
       auto path = fmt::format("{}.{}", path_, member.key.substr(0, excerpt_bytes));
-      found.emplace_back(member.key, value_access::present(member.value, std::move(path)));
+      found.emplace_back(member.key,
+                         value_access::make(dom::element(member.value), std::move(path), file_));
     }
   }
   return found;
@@ -231,29 +236,35 @@ std::string value::dump() const {
   return *this ? simdjson::minify(value_access::element(*this)) : "null";
 }
 
-struct document::parser : dom::parser {};
+struct document::parser : dom::parser {
+  lookup read(std::string_view text) {
+    auto root = parse(text.data(), text.size());
+    return root.error() == simdjson::STRING_ERROR
+               ? parse(without_lone_surrogates(std::string(text)))
+               : root;
+  }
+};
 
-document::document(std::string_view text, std::int32_t max_depth)
+document::document(std::string_view body, std::int32_t max_depth)
     : parser_(std::make_unique<parser>()) {
-  if (text.empty()) {
-    text = "{}";
-  }
-  dom::element root;
+  body = body.empty() ? "{}" : body;
   // simdjson's limit counts the document itself as a level.
-  auto code = parser_->allocate(text.size(), static_cast<std::size_t>(max_depth) + 1);
-  if (code == simdjson::SUCCESS) {
-    code = parser_->parse(text.data(), text.size()).get(root);
+  const auto code = parser_->allocate(body.size(), static_cast<std::size_t>(max_depth) + 1);
+  const auto root = code == simdjson::SUCCESS ? parser_->read(body) : lookup(code);
+  root_ = value_access::make(root, "", nullptr);
+  if (root.error() != simdjson::SUCCESS) {
+    throw failure(errc::invalid_request, describe(root.error(), max_depth));
   }
-  if (code == simdjson::STRING_ERROR) {
-    const auto repaired = without_lone_surrogates(std::string(text));
-    code = parser_->parse(repaired).get(root);
-  }
-  if (code != simdjson::SUCCESS) {
-    throw failure(errc::invalid_request, describe(code, max_depth));
-  }
-  root_ = value_access::present(root, "");
   if (!root_.is(kind::object)) {
     root_.refuse("must be a JSON object");
+  }
+}
+
+document::document(std::string_view text, std::string file)
+    : parser_(std::make_unique<parser>()), file_(std::move(file)) {
+  root_ = value_access::make(parser_->read(standard_json(text)), "", &file_);
+  if (!root_.is(kind::object)) {
+    root_.refuse("is not a valid JSON object");
   }
 }
 
@@ -264,4 +275,4 @@ std::string excerpt(std::string_view text) {
                      text.size() > excerpt_bytes ? "..." : "");
 }
 
-}  // namespace troupe::server::json
+}  // namespace troupe::json
