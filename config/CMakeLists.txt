@@ -1,1 +1,4 @@
-troupe_add_module(config PUBLIC troupe::messages fmt::fmt simdjson::simdjson PRIVATE spdlog::spdlog)
+find_package(Utf8proc REQUIRED)
+
+troupe_add_module(config PUBLIC troupe::messages fmt::fmt simdjson::simdjson
+                  PRIVATE spdlog::spdlog Utf8proc::Utf8proc)

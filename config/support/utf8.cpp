@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 
+#include <simdjson.h>
 #include <utf8proc.h>
 
 namespace troupe {
@@ -60,19 +61,7 @@ std::string utf8_assembler::flush() {
 }
 
 bool is_valid_utf8(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const auto size = character_size(bytes.front());
-    if (size == 0 || size > bytes.size()) {
-      return false;
-    }
-    for (std::size_t known = 1; known < size; ++known) {
-      if (!continues(bytes.substr(0, known), bytes[known])) {
-        return false;
-      }
-    }
-    bytes.remove_prefix(size);
-  }
-  return true;
+  return simdjson::validate_utf8(bytes.data(), bytes.size());
 }
 
 std::string to_valid_utf8(std::string_view bytes) {

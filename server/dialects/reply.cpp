@@ -8,6 +8,8 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include "troupe/config/support/utf8.hpp"
+
 namespace troupe::server {
 namespace {
 
@@ -83,7 +85,7 @@ void reply::count(std::size_t choice, const generation_delta& delta) {
 }
 
 std::string token_text(const spelled_token& token) {
-  if (json::is_valid_utf8(token.bytes)) {
+  if (is_valid_utf8(token.bytes)) {
     return token.bytes;
   }
   std::string spelled = "bytes:";

@@ -4,73 +4,40 @@
 #include <charconv>
 #include <cmath>
 
+#include <fmt/core.h>
+
+#include "troupe/config/support/utf8.hpp"
+
 namespace troupe::json {
 namespace {
 
-struct utf8_sequence {
-  std::size_t length = 1;  ///< If invalid, of the longest start of a character, and at least 1.
-  bool valid = false;
-};
-
-/// Reads the character at the start of `bytes`, by table 3-7 of the Unicode standard.
-utf8_sequence first_character(std::string_view bytes) {
-  const auto lead = static_cast<unsigned char>(bytes.front());
-  if (lead < 0xC2 || lead > 0xF4) {
-    return {1, lead < 0x80};
-  }
-  const std::size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  unsigned low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  unsigned high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  for (std::size_t index = 1; index < length; ++index) {
-    const unsigned next = index < bytes.size() ? static_cast<unsigned char>(bytes[index]) : 0;
-    if (next < low || next > high) {
-      return {index, false};
-    }
-    low = 0x80;
-    high = 0xBF;
-  }
-  return {length, true};
+/// Some clients split a stream at the last three, as Python's `splitlines` does.
+bool needs_escape(char32_t character) {
+  return character < 0x20 || character == '"' || character == '\\' || character == 0x85 ||
+         character == 0x2028 || character == 0x2029;
 }
 
-void append_escape(std::string& out, unsigned char character) {
-  constexpr std::string_view hex = "0123456789abcdef";
-  if (character == '\n') {
-    out += "\\n";
-  } else if (character < 0x20) {
-    out += {'\\', 'u', '0', '0', hex[character >> 4U], hex[character & 15U]};
+void append_escape(std::string& out, std::uint32_t character) {
+  if (const auto index = std::u32string_view(U"\n\r\t\"\\").find(character);
+      index != std::u32string_view::npos) {
+    out += {'\\', "nrt\"\\"[index]};
   } else {
-    out += {'\\', static_cast<char>(character)};
+    out += fmt::format("\\u{:04x}", character);
   }
 }
 
-/// Some clients split a stream at these, as Python's `splitlines` does.
-std::string_view line_break_escape(std::string_view character) {
-  return character == "\xC2\x85"       ? "\\u0085"
-         : character == "\xE2\x80\xA8" ? "\\u2028"
-         : character == "\xE2\x80\xA9" ? "\\u2029"
-                                       : character;
-}
-
+/// `text` is valid UTF-8.
 void append_quoted(std::string& out, std::string_view text) {
   out += '"';
-  std::size_t plain_from = 0;
-  for (std::size_t at = 0; at < text.size();) {
-    const auto byte = static_cast<unsigned char>(text[at]);
-    if (byte >= 0x20 && byte < 0x80 && byte != '"' && byte != '\\') {
-      ++at;
-      continue;
+  auto unwritten = text;
+  while (!text.empty()) {
+    const auto plain = unwritten.substr(0, unwritten.size() - text.size());
+    if (const auto character = take_character(text); needs_escape(character)) {
+      append_escape(out.append(plain), character);
+      unwritten = text;
     }
-    out += text.substr(plain_from, at - plain_from);
-    const auto [length, valid] = first_character(text.substr(at));
-    if (byte < 0x80) {
-      append_escape(out, byte);
-    } else {
-      out += valid ? line_break_escape(text.substr(at, length)) : "\xEF\xBF\xBD";
-    }
-    plain_from = at += length;
   }
-  out += text.substr(plain_from);
-  out += '"';
+  out.append(unwritten) += '"';
 }
 
 template <class Number>
@@ -88,24 +55,13 @@ std::string real_text(Real number) {
 
 }  // namespace
 
-bool is_valid_utf8(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const auto [length, valid] = first_character(bytes);
-    if (!valid) {
-      return false;
-    }
-    bytes.remove_prefix(length);
-  }
-  return true;
-}
-
 writer& writer::key(std::string_view name) {
   return value(name).close(':');
 }
 
 writer& writer::value(std::string_view text) {
   separate();
-  append_quoted(text_, text);
+  is_valid_utf8(text) ? append_quoted(text_, text) : append_quoted(text_, to_valid_utf8(text));
   return *this;
 }
 

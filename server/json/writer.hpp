@@ -11,8 +11,6 @@
 
 namespace troupe::json {
 
-bool is_valid_utf8(std::string_view bytes);
-
 /// Places the commas itself. Values written outside any array form a list without brackets, which
 /// `raw` can later put into one.
 class writer {

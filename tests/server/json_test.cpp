@@ -5,6 +5,7 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "troupe/config/support/utf8.hpp"
 #include "troupe/server/json/writer.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 
@@ -41,7 +42,7 @@ BOOST_AUTO_TEST_CASE(floats_stay_floats_and_are_always_finite) {
 }
 
 BOOST_AUTO_TEST_CASE(a_string_stays_on_one_line) {
-  BOOST_TEST(written("a\n\r\"\\\xE2\x80\xA8") == R"("a\n\u000d\"\\\u2028")");
+  BOOST_TEST(written("a\n\r\"\\\xE2\x80\xA8") == R"("a\n\r\"\\\u2028")");
 }
 
 BOOST_AUTO_TEST_CASE(each_broken_character_becomes_one_replacement) {

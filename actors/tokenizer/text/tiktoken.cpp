@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <fmt/core.h>
+#include <openssl/evp.h>
 
 #include "troupe/protocol/error.hpp"
 
@@ -35,28 +36,16 @@ std::string kimi_split_pattern() {
 }
 
 std::optional<std::string> decode_base64(std::string_view text) {
-  constexpr std::string_view alphabet =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  const auto digits = text.substr(0, text.find_last_not_of('=') + 1);
-  if (text.size() % 4 != 0 || text.size() - digits.size() > 2) {
+  std::string bytes(text.size(), '\0');
+  const int size = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
+                                   reinterpret_cast<const unsigned char*>(text.data()),
+                                   static_cast<int>(text.size()));
+  // OpenSSL takes "=" anywhere, and makes a byte of each.
+  const auto padding = text.substr(std::min(text.find('='), text.size()));
+  if (size <= 0 || !std::string_view("==").starts_with(padding)) {
     return std::nullopt;
   }
-  std::string bytes;
-  std::size_t bits = 0;
-  unsigned bit_count = 0;
-  for (const char digit : digits) {
-    const auto value = alphabet.find(digit);
-    if (value == std::string_view::npos) {
-      return std::nullopt;
-    }
-    bits = bits << 6U | value;
-    bit_count += 6;
-    if (bit_count >= 8) {
-      bit_count -= 8;
-      bytes += static_cast<char>(bits >> bit_count);
-    }
-  }
-  return bytes;
+  return bytes.substr(0, size - padding.size());
 }
 
 /// The lines that are not empty, with their numbers. Either kind of line end is accepted.
