@@ -268,7 +268,7 @@ tokenizer_actor spawn_tokenizer(caf::actor_system& system, const engine_options&
                                 const model_config& model, scheduler_actor scheduler) {
   auto loaded = std::make_shared<const tokenizer::model_tokenizer>(options, model);
   if (loaded->has_unknown_call_format()) {
-    log::warning("the chat template's format for tool calls is not supported: they stay content");
+    log::warning("the chat template's format for tool calls is not supported: tools are refused");
   }
   return compat::spawn<tokenizer_actor, tokenizer::tokenizer_shell>(
       system, options, std::move(loaded), std::move(scheduler));

@@ -8,6 +8,7 @@
 #include <fmt/core.h>
 #include <simdjson.h>
 
+#include "troupe/config/support/json_syntax.hpp"
 #include "troupe/config/support/python_json.hpp"
 #include "troupe/protocol/error.hpp"
 
@@ -262,9 +263,14 @@ document::document(std::string_view body, std::int32_t max_depth)
 
 document::document(std::string_view text, std::string file)
     : parser_(std::make_unique<parser>()), file_(std::move(file)) {
-  root_ = value_access::make(parser_->read(standard_json(text)), "", &file_);
+  auto root = parser_->read(text);
+  if (root.error() == simdjson::NUMBER_ERROR) {
+    root = parser_->read(standard_json(text));
+  }
+  root_ = value_access::make(root, "", &file_);
   if (!root_.is(kind::object)) {
-    root_.refuse("is not a valid JSON object");
+    const auto place = describe_syntax_error(without_lone_surrogates(standard_json(text)));
+    root_.refuse("is not a valid JSON object" + (place.empty() ? "" : ": " + place));
   }
 }
 

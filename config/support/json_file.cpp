@@ -4,9 +4,8 @@
 #include <type_traits>
 
 #include <fmt/core.h>
-#include <simdjson.h>
 
-#include "troupe/protocol/error.hpp"
+#include "troupe/config/support/text_file.hpp"
 
 namespace troupe {
 namespace {
@@ -30,19 +29,10 @@ T convert(const json::value& given) {
   }
 }
 
-std::string load(const std::filesystem::path& path) {
-  simdjson::padded_string file;
-  if (!std::filesystem::is_regular_file(path) ||
-      simdjson::padded_string::load(path.string()).get(file) != simdjson::SUCCESS) {
-    throw failure(errc::invalid_model, fmt::format("{} is missing or unreadable", path.string()));
-  }
-  return {file.data(), file.size()};
-}
-
 }  // namespace
 
 json_file::json_file(const std::filesystem::path& path, std::string_view section)
-    : document_(load(path), path.string()),
+    : document_(read_text_file(path), path.string()),
       prefix_(section.empty() ? "" : fmt::format("{}.", section)) {}
 
 json::value json_file::operator[](std::string_view field) const {

@@ -7,17 +7,6 @@
 namespace troupe {
 namespace {
 
-constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-
-/// The bytes of the string that `text` starts with, or all if it is not closed.
-std::size_t string_size(std::string_view text) {
-  std::size_t at = 1;
-  while (at < text.size() && text[at] != '"') {
-    at += text[at] == '\\' ? 2 : 1;
-  }
-  return std::min(at + 1, text.size());
-}
-
 bool is_long_integer(std::string_view number) {
   std::int64_t ignored = 0;
   const auto [end, error] = std::from_chars(number.data(), number.data() + number.size(), ignored);
@@ -29,7 +18,7 @@ std::string wrap_long_integers(std::string_view text, std::string_view before,
   std::string json;
   while (!text.empty()) {
     const auto size =
-        text.starts_with('"') ? string_size(text) : text.find_first_not_of("0123456789.eE+-");
+        text.starts_with('"') ? json_string_size(text) : text.find_first_not_of("0123456789.eE+-");
     const auto word = text.substr(0, std::max<std::size_t>(size, 1));
     text.remove_prefix(word.size());
     if (is_long_integer(word)) {
@@ -43,8 +32,15 @@ std::string wrap_long_integers(std::string_view text, std::string_view before,
 
 }  // namespace
 
+std::size_t json_string_size(std::string_view text) {
+  std::size_t at = 1;
+  while (at < text.size() && text[at] != '"') {
+    at += text[at] == '\\' ? 2 : 1;
+  }
+  return std::min(at + 1, text.size());
+}
+
 std::string standard_json(std::string_view text) {
-  text.remove_prefix(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
   return wrap_long_integers(text, "", ".0");
 }
 

@@ -6,7 +6,10 @@
 
 namespace troupe {
 
-/// Without a byte order mark, and with integers beyond 64 bits as reals. transformers writes 10^30
+/// The bytes of the JSON string that `text` starts with, or all if it is not closed.
+std::size_t json_string_size(std::string_view text);
+
+/// With integers beyond 64 bits as reals. transformers writes 10^30
 /// in full for "no limit".
 std::string standard_json(std::string_view text);
 

@@ -65,6 +65,9 @@ bool is_valid_utf8(std::string_view bytes) {
 }
 
 std::string to_valid_utf8(std::string_view bytes) {
+  if (is_valid_utf8(bytes)) {
+    return std::string(bytes);
+  }
   utf8_assembler assembler;
   auto text = assembler.push(bytes);
   text += assembler.flush();

@@ -61,7 +61,23 @@ chat_format::chat_format(std::string_view source, const text_encoder& encoder,
       encoder_(encoder),
       conventions_{encoder.words(), std::move(named_tokens),
                    find_call_format(source, encoder.words()),
-                   find_think_markers(source, encoder.words())} {}
+                   find_think_markers(source, encoder.words())} {
+  check_writes_messages();
+}
+
+/// Any text is valid Jinja, an error page too, and would then be the prompt of every chat.
+void chat_format::check_writes_messages() const {
+  const chat_prompt trial{.messages = {{"user", "Hello"}}};
+  const template_variables variables(trial, jinja::value::none(), conventions_);
+  try {
+    if (template_.render(variables.with(variables.messages(), true)).given().empty()) {
+      throw failure(errc::invalid_model,
+                    "it is no chat template: it never writes a user's message");
+    }
+  } catch (const jinja::fault&) {
+    // It may need a system message or a variable. A chat that lacks those gets the error.
+  }
+}
 
 rendered_chat chat_format::render(const chat_prompt& chat, token_buffer& output) const {
   try {
@@ -96,7 +112,7 @@ rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& o
   if (conventions_.think && opens_reply && chat.separate_reasoning) {
     reply.reasoning = is_reasoning ? reasoning_start::open : reasoning_start::possible;
   }
-  if (offers_tools && conventions_.calls) {
+  if (offers_tools) {
     reply.first_call_number = variables.next_call_number();
     reply.tools = std::move(tools.signatures);
     add_tool_rules(chat, is_reasoning, reply);
@@ -116,10 +132,11 @@ tool_declarations chat_format::offered_tools(const chat_prompt& chat) const {
                   "tool_choice to none",
                   "tools");
   }
-  if (forces_call(chat) && !conventions_.calls) {
+  if (!conventions_.calls) {
     throw failure(errc::invalid_request,
-                  "tool_choice demands a call, but this model's format for calls is not supported",
-                  "tool_choice");
+                  "this model's format for tool calls is not supported; leave tools out, or set "
+                  "tool_choice to none",
+                  "tools");
   }
   return tools;
 }

@@ -25,7 +25,7 @@ struct rendered_chat {
 class chat_format {
 public:
   /// `encoder` outlives this. Throws `failure`, with the line, if `source` is malformed or uses a
-  /// construct that is not supported.
+  /// construct that is not supported; also if it leaves out what a user says.
   chat_format(std::string_view source, const text_encoder& encoder,
               std::map<std::string, std::string> named_tokens);
 
@@ -41,6 +41,7 @@ public:
   std::unique_ptr<reply_parser> make_parser(const reply_rules& rules) const;
 
 private:
+  void check_writes_messages() const;
   rendered_chat write_prompt(const chat_prompt& chat, token_buffer& output) const;
   tool_declarations offered_tools(const chat_prompt& chat) const;
   std::vector<std::size_t> find_boundaries(const chat_prompt& chat, bool offers_tools,

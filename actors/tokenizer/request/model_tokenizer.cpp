@@ -1,8 +1,6 @@
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
 
 #include <algorithm>
-#include <fstream>
-#include <sstream>
 #include <utility>
 
 #include <fmt/core.h>
@@ -10,6 +8,8 @@
 #include "troupe/actors/tokenizer/request/validation.hpp"
 #include "troupe/actors/tokenizer/text/tiktoken.hpp"
 #include "troupe/actors/tokenizer/text/tokenizer_json.hpp"
+#include "troupe/config/support/json_syntax.hpp"
+#include "troupe/config/support/text_file.hpp"
 
 namespace troupe::tokenizer {
 namespace {
@@ -19,7 +19,8 @@ namespace fs = std::filesystem;
 constexpr auto ranks_file = "tiktoken.model";
 constexpr auto pipeline_file = "tokenizer.json";
 constexpr auto config_file = "tokenizer_config.json";
-constexpr auto own_template_file = "chat_template.jinja";
+constexpr auto jinja_template_file = "chat_template.jinja";
+constexpr auto json_template_file = "chat_template.json";
 
 /// Also for a broken link, which is then reported by its name.
 bool is_there(const fs::path& path) {
@@ -39,19 +40,46 @@ auto reading(const std::string& source, Read read) {
 
 template <class Parse>
 auto parse_file(const fs::path& path, Parse parse) {
-  return reading(path.string(), [&] {
-    std::error_code ignored;
-    std::ifstream file;
-    if (fs::is_regular_file(path, ignored)) {
-      file.open(path, std::ios::binary);
-    }
-    if (!file.is_open()) {
-      throw failure(errc::invalid_model, "the file is missing or cannot be read");
-    }
-    std::ostringstream contents;
-    contents << file.rdbuf();
-    return parse(contents.view());
-  });
+  const auto text = read_text_file(path);
+  return reading(path.string(), [&] { return parse(text); });
+}
+
+struct template_source {
+  std::string name;  ///< For errors.
+  std::string text;
+};
+
+template_source template_in(const fs::path& json_path, const tokenizer_config& contents) {
+  const auto name = json_path.string() + ": chat_template";
+  if (!contents.chat_template) {
+    throw failure(errc::invalid_model, name + " is missing");
+  }
+  return {name, std::string(plain_text(*contents.chat_template, name))};
+}
+
+/// The file holds Jinja or, if its name ends in .json, an object with a `chat_template`.
+template_source read_template(const fs::path& path) {
+  if (path.extension() == ".json") {
+    return template_in(path, parse_file(path, parse_tokenizer_config));
+  }
+  return {path.string(), read_text_file(path)};
+}
+
+std::optional<template_source> find_template(const fs::path& folder, const std::string& chosen_file,
+                                             const tokenizer_config& config) {
+  if (!chosen_file.empty()) {
+    return read_template(chosen_file);
+  }
+  if (is_there(folder / jinja_template_file)) {
+    return read_template(folder / jinja_template_file);
+  }
+  if (config.chat_template) {
+    return template_in(folder / config_file, config);
+  }
+  if (is_there(folder / json_template_file)) {
+    return read_template(folder / json_template_file);
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -92,21 +120,14 @@ void model_tokenizer::read_files(const fs::path& folder, const std::string& temp
       stop_tokens_.push_back(*eos);
     }
   }
-  read_chat_template(folder, template_file, config);
-}
-
-void model_tokenizer::read_chat_template(const fs::path& folder, const std::string& template_file,
-                                         const tokenizer_config& config) {
-  const auto compile = [&](std::string_view source) {
-    chat_.emplace(source, *encoder_, config.named_tokens);
-  };
-  if (!template_file.empty()) {
-    parse_file(template_file, compile);
-  } else if (is_there(folder / own_template_file)) {
-    parse_file(folder / own_template_file, compile);
-  } else if (!config.chat_template.empty()) {
-    reading(fmt::format("{}: chat_template", (folder / config_file).string()),
-            [&] { compile(config.chat_template); });
+  if (const auto source = find_template(folder, template_file, config)) {
+    reading(source->name, [&] {
+      // A template inside a JSON string would compile, and write its quotes and escapes.
+      if (json::describe_syntax_error(source->text).empty()) {
+        throw failure(errc::invalid_model, "it holds JSON, where Jinja is needed");
+      }
+      chat_.emplace(source->text, *encoder_, config.named_tokens);
+    });
   }
 }
 

@@ -1,4 +1,4 @@
-// A checkpoint's vocabulary and chat format, together.
+// A model's vocabulary and chat format, together.
 #pragma once
 
 #include <cstdint>
@@ -43,8 +43,6 @@ public:
 
 private:
   void read_files(const std::filesystem::path& folder, const std::string& template_file);
-  void read_chat_template(const std::filesystem::path& folder, const std::string& template_file,
-                          const tokenizer_config& config);
   const text_encoder& require_encoder(const char* field) const;
 
   std::int32_t vocab_size_;

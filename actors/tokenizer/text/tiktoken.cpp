@@ -48,15 +48,13 @@ std::optional<std::string> decode_base64(std::string_view text) {
   return bytes.substr(0, size - padding.size());
 }
 
-/// The lines that are not empty, with their numbers. Either kind of line end is accepted.
+/// The lines that are not blank, with their numbers, and without the white space at their ends.
 std::vector<std::pair<std::size_t, std::string_view>> numbered_lines(std::string_view text) {
   std::vector<std::pair<std::size_t, std::string_view>> lines;
   for (std::size_t number = 1; !text.empty(); ++number) {
     auto line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(text.size(), line.size() + 1));
-    if (line.ends_with('\r')) {
-      line.remove_suffix(1);
-    }
+    line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
     if (!line.empty()) {
       lines.emplace_back(number, line);
     }

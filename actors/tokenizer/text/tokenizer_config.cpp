@@ -27,16 +27,16 @@ std::map<token_id, vocabulary_entry> read_added_tokens(const json::value& added)
   return tokens;
 }
 
-std::string read_chat_template(const json::value& given) {
-  if (!given.is(json::kind::array)) {
-    return std::string(given.string_or(""));
+std::optional<std::string> read_chat_template(const json::value& given) {
+  if (given && !given.is(json::kind::array)) {
+    return std::string(given.string());
   }
   for (const auto& named : given.items()) {
     if (named["name"].string() == "default") {
       return std::string(named["template"].string());
     }
   }
-  return {};
+  return std::nullopt;
 }
 
 }  // namespace

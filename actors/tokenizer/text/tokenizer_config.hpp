@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,7 +14,7 @@ struct tokenizer_config {
   std::map<token_id, vocabulary_entry> added_tokens;
   /// The names of the tokens that have a role, under keys such as `eos_token`.
   std::map<std::string, std::string> named_tokens;
-  std::string chat_template;  ///< Of several, the one called `default`. Empty if there is none.
+  std::optional<std::string> chat_template;  ///< Of several, the one called `default`.
 };
 
 /// Throws `failure` with the fault; the caller knows the file's name.

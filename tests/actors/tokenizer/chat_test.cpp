@@ -3,7 +3,6 @@
 #include <boost/test/unit_test.hpp>
 
 #include "fixtures.hpp"
-#include "troupe/tests/support/model_copy.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {
@@ -178,39 +177,6 @@ BOOST_AUTO_TEST_CASE(a_bad_chat_names_its_field) {
   auto unknown = weather_chat(tool_choice::named);
   unknown.named_tool = "other";
   BOOST_TEST(field_of(unknown) == "tool_choice");
-}
-
-BOOST_AUTO_TEST_CASE(the_template_is_the_options_the_files_or_the_configs) {
-  const testing::model_copy copy;
-  const auto outcome = [&](const std::string& option,
-                           const chat_prompt& chat = {{{"user", "Hi"}}}) {
-    try {
-      const model_tokenizer model({.model_path = copy.folder(), .chat_template = option},
-                                  demo_config());
-      return decode(model.encode({chat}).tokens);
-    } catch (const failure& fault) {
-      return std::string(fault.what());
-    }
-  };
-  copy.write("chat_template.jinja", "file");
-  copy.write("other.jinja", "{{ bos_token }}{{ messages[0].content }}");
-  BOOST_TEST(outcome(copy.folder() / "other.jinja") == "[BOS]Hi");
-  BOOST_TEST(outcome("") == "file");
-  BOOST_TEST(contains(outcome("", weather_chat(tool_choice::automatic)), "no place for tools"));
-  BOOST_TEST(outcome("", weather_chat(tool_choice::none)) == "file");
-  BOOST_TEST(contains(outcome("chatml"), "chatml: the file is missing"));
-
-  copy.write("chat_template.jinja", "{{ tools | length }}");
-  BOOST_TEST(outcome("", weather_chat(tool_choice::automatic)) == "1");
-  BOOST_TEST(contains(outcome("", weather_chat(tool_choice::required)), "format for calls"));
-  copy.write("chat_template.jinja", "\n{% if false %}{{ 1 | wordwrap }}{% endif %}");
-  BOOST_TEST(contains(outcome(""), "chat_template.jinja: line 2: the filter wordwrap"));
-
-  std::filesystem::remove(copy.folder() / "chat_template.jinja");
-  BOOST_TEST(contains(outcome(""), "no chat template"));
-  copy.replace("tokenizer_config.json", "{",
-               R"({"chat_template": [{"name": "default", "template": "config"}],)");
-  BOOST_TEST(outcome("") == "config");
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -1,0 +1,80 @@
+#include "troupe/config/support/json_syntax.hpp"
+
+#include <fmt/core.h>
+#include <simdjson.h>
+
+#include "troupe/config/support/json.hpp"
+#include "troupe/config/support/python_json.hpp"
+#include "troupe/config/support/text_file.hpp"
+
+namespace troupe::json {
+namespace {
+
+constexpr std::string_view spaces = " \t\r\n";
+constexpr std::string_view punctuation = "{}[]:,";
+
+/// JSON's grammar, over one symbol for each word: punctuation stands for itself, `s` for a string
+/// and `v` for any other value.
+class grammar {
+public:
+  bool is_complete() const { return allowed_.empty(); }
+
+  /// Returns false if the symbol cannot come next.
+  bool take(char symbol) {
+    if (allowed_.find(symbol) == std::string_view::npos) {
+      return false;
+    }
+    if (symbol == '{' || symbol == '[') {
+      open_ += symbol;
+    } else if (symbol == '}' || symbol == ']') {
+      open_.pop_back();
+    }
+    const bool in_object = open_.ends_with('{');
+    if (symbol == '{' || (symbol == ',' && in_object)) {
+      allowed_ = symbol == '{' ? "s}" : "s";
+    } else if (symbol == '[' || symbol == ',' || symbol == ':') {
+      allowed_ = symbol == '[' ? "{[sv]" : "{[sv";
+    } else if (symbol == 's' && allowed_.starts_with('s')) {  // It was a key.
+      allowed_ = ":";
+    } else {
+      allowed_ = open_.empty() ? "" : in_object ? ",}" : ",]";
+    }
+    return true;
+  }
+
+private:
+  std::string open_;  ///< The brackets that are not yet closed.
+  std::string_view allowed_ = "{[sv";
+};
+
+/// A string that is left open ends with its line.
+std::string_view first_word(std::string_view text) {
+  if (text.starts_with('"')) {
+    const auto string = text.substr(0, json_string_size(text));
+    return string.substr(0, string.find_first_of("\r\n"));
+  }
+  return text.substr(0, std::max<std::size_t>(text.find_first_of(" \t\r\n{}[]:,\""), 1));
+}
+
+}  // namespace
+
+std::string describe_syntax_error(std::string_view text) {
+  simdjson::dom::parser scalars;
+  grammar syntax;
+  std::size_t end = 0;
+  for (auto start = text.find_first_not_of(spaces); start != std::string_view::npos;
+       start = text.find_first_not_of(spaces, end)) {
+    const auto word = first_word(text.substr(start));
+    const bool is_scalar = punctuation.find(word.front()) == std::string_view::npos;
+    const char symbol = !is_scalar ? word.front() : word.starts_with('"') ? 's' : 'v';
+    if (!syntax.take(symbol) ||
+        (is_scalar && scalars.parse(word.data(), word.size()).error() != simdjson::SUCCESS)) {
+      return fmt::format("line {}: unexpected {}", line_at(text, start), excerpt(word));
+    }
+    end = start + word.size();
+  }
+  return syntax.is_complete() ? ""
+                              : fmt::format("line {}: the text ends too soon", line_at(text, end));
+}
+
+}  // namespace troupe::json
