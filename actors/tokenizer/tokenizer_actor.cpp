@@ -127,6 +127,7 @@ private:
     auto& [request, sink, promise, prompt] = entry.mapped();
     generation_accepted accepted{id, static_cast<std::int32_t>(prompt->tokens.size())};
     if (request.echo_prompt) {
+      accepted.prompt.reserve(accepted.prompt_tokens);
       for (const auto token : prompt->tokens) {
         accepted.prompt.push_back(model_->spell(token));
       }

@@ -2,6 +2,7 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "troupe/config/support/json.hpp"
 #include "troupe/server/dialects/call.hpp"
 #include "troupe/server/dialects/openai/responses.hpp"
 
@@ -80,6 +81,30 @@ BOOST_AUTO_TEST_CASE(a_response_keeps_its_tokens_without_the_stop) {
   reply.stream({{0, {.tokens = {1, 2}}}});
   reply.stream({{0, {.tokens = {3, 9}, .end = generation_end{.stop_token = 9}}}});
   BOOST_TEST((parsed.result->answer.value().generated_tokens == std::vector<token_id>{1, 2, 3}));
+}
+
+BOOST_AUTO_TEST_CASE(a_stream_that_repeats_its_output_grows_in_proportion) {
+  const auto stream = [&](int tokens) {
+    const auto call = parse_generate(R"({"text":"p","stream":true})", context);
+    call.reply->accept({{}}, 1);
+    event_list events;
+    for (int token = 1; token <= tokens; ++token) {
+      generation_delta delta{.tokens = {1}};
+      add_text(delta, std::string(200, 'a'));
+      delta.end = token == tokens ? std::optional(generation_end{}) : std::nullopt;
+      const auto more = call.reply->stream({{0, delta}});
+      events.insert(events.end(), more.begin(), more.end());
+    }
+    const json::document last(events.at(events.size() - 2).data, 16);
+    BOOST_TEST(std::ssize(last.root()["text"].string()) == 200 * tokens);
+    return events;
+  };
+  BOOST_TEST(stream(50).size() == 51U);
+  std::size_t bytes = 0;
+  for (const auto& each : stream(1000)) {
+    bytes += each.data.size();
+  }
+  BOOST_TEST(bytes < 1000U * 17000);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

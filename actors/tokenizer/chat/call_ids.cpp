@@ -12,6 +12,9 @@ namespace {
 constexpr std::string_view id_prefix = "functions.";
 /// Leaves room in an int32 for all the calls that can follow.
 constexpr std::size_t max_number_digits = 9;
+/// Any number of results may name one call, and each repeats its id. OpenAI's names have up to 64
+/// bytes; an id with a longer one is written for the call's first result only.
+constexpr std::size_t max_repeated_id_bytes = 96;
 
 }  // namespace
 
@@ -54,12 +57,12 @@ std::vector<std::string> call_numbering::number_calls(std::span<const tool_call>
 
 std::string call_numbering::id_for_result(const std::string& given_id) {
   const auto known = native_ids_.find(given_id);
-  if (known == native_ids_.end()) {
+  if (known == native_ids_.end() || known->second.empty()) {
     return given_id;
   }
   auto& unanswered = known->second;
   auto id = unanswered.front();
-  if (unanswered.size() > 1) {
+  if (unanswered.size() > 1 || id.size() > max_repeated_id_bytes) {
     unanswered.pop_front();
   }
   return id;

@@ -68,7 +68,8 @@ chat_format::chat_format(std::string_view source, const text_encoder& encoder,
 /// Any text is valid Jinja, an error page too, and would then be the prompt of every chat.
 void chat_format::check_writes_messages() const {
   const chat_prompt trial{.messages = {{"user", "Hello"}}};
-  const template_variables variables(trial, jinja::value::none(), conventions_);
+  const template_variables variables(trial, jinja::value::none(), conventions_,
+                                     jinja::json_reader(client_origin));
   try {
     if (template_.render(variables.with(variables.messages(), true)).given().empty()) {
       throw failure(errc::invalid_model,
@@ -90,9 +91,10 @@ rendered_chat chat_format::render(const chat_prompt& chat, token_buffer& output)
 }
 
 rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& output) const {
-  auto tools = offered_tools(chat);
+  jinja::json_reader json(client_origin);
+  auto tools = offered_tools(chat, json);
   const bool offers_tools = !tools.signatures.empty();
-  template_variables variables(chat, tools.tools, conventions_);
+  template_variables variables(chat, tools.tools, conventions_, json);
   if (forces_call(chat) && conventions_.think) {
     variables.set("enable_thinking", jinja::value::boolean(false));
   }
@@ -120,8 +122,9 @@ rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& o
   return {std::move(boundaries), std::move(reply)};
 }
 
-tool_declarations chat_format::offered_tools(const chat_prompt& chat) const {
-  auto tools = parse_tool_declarations(chat.tools, conventions_.are_kimis());
+tool_declarations chat_format::offered_tools(const chat_prompt& chat,
+                                             jinja::json_reader& json) const {
+  auto tools = parse_tool_declarations(chat.tools, conventions_.are_kimis(), json);
   check_tool_choice(chat, tools);
   if (tools.signatures.empty() || chat.choice == tool_choice::none) {
     return {};

@@ -43,7 +43,7 @@ public:
 private:
   void check_writes_messages() const;
   rendered_chat write_prompt(const chat_prompt& chat, token_buffer& output) const;
-  tool_declarations offered_tools(const chat_prompt& chat) const;
+  tool_declarations offered_tools(const chat_prompt& chat, jinja::json_reader& json) const;
   std::vector<std::size_t> find_boundaries(const chat_prompt& chat, bool offers_tools,
                                            const template_variables& variables,
                                            std::string_view rendered) const;

@@ -21,7 +21,4 @@ struct generated_run {
   std::span<const token_id> tokens;
 };
 
-/// In a chat's tools, and again in all its arguments. A value takes far more memory than its text.
-inline constexpr std::size_t max_client_values = std::size_t{1} << 20U;
-
 }  // namespace troupe::tokenizer

@@ -11,26 +11,16 @@ namespace {
 
 using jinja::value;
 
-value::member member(std::string_view key, value given) {
-  return {value::text(key), std::move(given)};
-}
-
 value client_text(std::string_view text) {
   return value::text(text, client_origin);
-}
-
-/// Templates build markers from these, as in `'<|' + role + '|>'`.
-value role_of(const chat_message& message) {
-  const auto& role = message.role;
-  const bool is_known = role == "system" || role == "user" || role == "assistant" || role == "tool";
-  return is_known ? value::text(role) : client_text(role);
 }
 
 }  // namespace
 
 template_variables::template_variables(const chat_prompt& chat, const value& tools,
-                                       const template_conventions& conventions)
-    : conventions_(conventions) {
+                                       const template_conventions& conventions,
+                                       jinja::json_reader json)
+    : conventions_(conventions), json_(json) {
   for (const auto& [role, name] : conventions.named_tokens) {
     set(role, value::text(name));
   }
@@ -44,14 +34,31 @@ template_variables::template_variables(const chat_prompt& chat, const value& too
 }
 
 void template_variables::set(std::string_view name, value given) {
-  variables_.push_back(member(name, std::move(given)));
+  variables_.emplace_back(value::text(name), std::move(given));
 }
 
 value template_variables::with(value::list messages, bool add_generation_prompt) const {
   auto all = variables_;
-  all.push_back(member("messages", value(std::move(messages))));
-  all.push_back(member("add_generation_prompt", value::boolean(add_generation_prompt)));
+  all.emplace_back(value::text("messages"), value(std::move(messages)));
+  all.emplace_back(value::text("add_generation_prompt"), value::boolean(add_generation_prompt));
   return value::dict(std::move(all));
+}
+
+const value& template_variables::own_text(std::string_view literal) {
+  auto& shared = own_texts_[literal];
+  return shared.is_defined() ? shared : shared = value::text(literal);
+}
+
+value::member template_variables::member(std::string_view key, value given) {
+  return {own_text(key), std::move(given)};
+}
+
+/// The standard roles count as the template's own text, since it builds markers from them, as in
+/// `'<|' + role + '|>'`.
+value template_variables::role_of(const chat_message& message) {
+  const auto& role = message.role;
+  const bool is_known = role == "system" || role == "user" || role == "assistant" || role == "tool";
+  return is_known ? own_text(role) : client_text(role);
 }
 
 void template_variables::add_arguments(std::string_view json) {
@@ -124,7 +131,7 @@ value template_variables::make_call(const tool_call& call, std::string_view nati
   const auto function =
       value::dict({member("name", client_text(call.name)), member("arguments", *arguments)});
   return value::dict({member("id", client_text(is_kimis ? native_id : call.id)),
-                      member("type", value::text("function")), member("function", function)});
+                      member("type", own_text("function")), member("function", function)});
 }
 
 /// The body from the tokens that the model wrote, with any calls as part of the content. The
@@ -181,7 +188,8 @@ jinja::traced_text template_variables::spell(std::span<const token_id> tokens) {
 }
 
 value stand_in_message() {
-  return value::dict({member("role", value::text("user")), member("content", client_text("\x01"))});
+  return value::dict(
+      {{value::text("role"), value::text("user")}, {value::text("content"), client_text("\x01")}});
 }
 
 }  // namespace troupe::tokenizer

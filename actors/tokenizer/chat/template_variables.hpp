@@ -30,9 +30,10 @@ struct template_conventions {
 
 class template_variables {
 public:
-  /// `chat` and `conventions` outlive this. Throws `failure` for a chat that has no such form.
+  /// `chat` and `conventions` outlive this. `json` has read the tools, and goes on to the
+  /// arguments. Throws `failure` for a chat that has no such form.
   template_variables(const chat_prompt& chat, const jinja::value& tools,
-                     const template_conventions& conventions);
+                     const template_conventions& conventions, jinja::json_reader json);
 
   const jinja::value::list& messages() const { return messages_; }
   /// By their origin, from `first_run_origin` on.
@@ -51,6 +52,10 @@ private:
     jinja::traced_text reasoning;
   };
 
+  /// A key or role as a value. All messages share it, which halves their memory.
+  const jinja::value& own_text(std::string_view literal);
+  jinja::value::member member(std::string_view key, jinja::value given);
+  jinja::value role_of(const chat_message& message);
   void add_arguments(std::string_view json);
   jinja::value make_message(const chat_message& message, bool stays_open);
   jinja::value make_call(const tool_call& call, std::string_view native_id);
@@ -62,7 +67,8 @@ private:
   jinja::value::list messages_;
   std::vector<generated_run> runs_;
   call_numbering numbering_;
-  jinja::json_reader json_{client_origin, max_client_values};
+  jinja::json_reader json_;
+  std::map<std::string_view, jinja::value> own_texts_;
 };
 
 /// A user's message that shares no text with any real one.

@@ -7,8 +7,6 @@
 
 #include <fmt/core.h>
 
-#include "troupe/actors/tokenizer/chat/origins.hpp"
-#include "troupe/actors/tokenizer/jinja/notation.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::tokenizer {
@@ -17,37 +15,22 @@ namespace {
 using jinja::kind;
 using jinja::value;
 
-/// The array is at depth 0, a tool at 1 and its function at 2. Below that, null is a schema's
-/// value.
-constexpr int function_depth = 2;
 /// OpenAI allows 64.
 constexpr std::size_t max_tool_name_bytes = 512;
-constexpr std::int64_t max_schema_reads = std::int64_t{4} << 20U;
+/// Looking up the parameters' types may read this many values, and 16 more for each byte of tools.
+constexpr std::int64_t base_schema_reads = std::int64_t{1} << 18U;
 
 constexpr std::array<std::string_view, 7> json_types{"string", "null",  "boolean", "integer",
                                                      "number", "array", "object"};
 
-/// The parser has bounded the depth.
-value tidy(const value& given, int depth, bool sorts_keys) {
-  if (given.is(kind::list)) {
-    value::list items;
-    for (const auto& item : given.as_list()) {
-      items.push_back(tidy(item, depth + 1, sorts_keys));
-    }
-    return value(std::move(items));
-  }
-  if (!given.is(kind::dict)) {
-    return given;
-  }
+/// A tool or its function without null members. Within a schema null is a value, and stays.
+value without_nulls(const value& given, bool is_tool) {
   std::vector<value::member> members;
   for (const auto& [key, member] : given.as_dict()) {
-    if (depth > function_depth || !member.is(kind::none)) {
-      members.emplace_back(key, tidy(member, depth + 1, sorts_keys));
+    if (!member.is(kind::none)) {
+      members.emplace_back(
+          key, is_tool && member.is(kind::dict) ? without_nulls(member, false) : member);
     }
-  }
-  if (sorts_keys) {
-    std::sort(members.begin(), members.end(),
-              [](const auto& left, const auto& right) { return is_less(left.first, right.first); });
   }
   return value::dict(std::move(members));
 }
@@ -144,16 +127,18 @@ void add_text_parameters(const value& function, tool_signature& tool, std::int64
 
 }  // namespace
 
-tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys) {
+tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys,
+                                          jinja::json_reader& reader) {
   tool_declarations declared;
   if (json.empty()) {
     return declared;
   }
-  const auto tools = jinja::json_reader(client_origin, max_client_values).read(json);
+  const auto tools = reader.read(json, sorts_keys);
   if (!tools || !tools->is(kind::list)) {
     throw failure(errc::invalid_request, "tools must be a JSON array", "tools");
   }
-  auto reads_left = max_schema_reads;
+  auto reads_left = base_schema_reads + 16 * std::ssize(json);
+  value::list tidied;
   for (const auto& tool : tools->as_list()) {
     const auto function = member_of(tool, "function");
     const auto name = member_of(function, "name");
@@ -165,8 +150,9 @@ tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys
     }
     declared.signatures.push_back({std::string(name.as_bytes())});
     add_text_parameters(function, declared.signatures.back(), reads_left);
+    tidied.push_back(without_nulls(tool, true));
   }
-  declared.tools = tidy(*tools, 0, sorts_keys);
+  declared.tools = value(std::move(tidied));
   return declared;
 }
 

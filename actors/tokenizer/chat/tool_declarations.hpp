@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "troupe/actors/tokenizer/jinja/value.hpp"
+#include "troupe/actors/tokenizer/jinja/notation.hpp"
 #include "troupe/protocol/inner/encoding.hpp"
 
 namespace troupe::tokenizer {
@@ -17,7 +17,8 @@ struct tool_declarations {
 };
 
 /// Reads OpenAI's `tools` array; empty text declares none. Throws `failure` if it is malformed.
-tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys);
+tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys,
+                                          jinja::json_reader& reader);
 
 /// Throws `failure` if the chat demands a call that cannot be made.
 void check_tool_choice(const chat_prompt& chat, const tool_declarations& tools);

@@ -178,7 +178,8 @@ value choose(const invocation& call) {
 }
 
 value tojson(const invocation& call) {
-  json_style style{.ensure_ascii = call[0].is_true(), .sort_keys = call[3].is_true()};
+  json_style style{
+      .ensure_ascii = call[0].is_true(), .sort_keys = call[3].is_true(), .work = &call.work};
   if (is_given(call[1])) {
     style.indent = indentation(call[1], call.work);
     style.item_separator = traced_text(",");
@@ -187,11 +188,7 @@ value tojson(const invocation& call) {
     style.item_separator = item_of(call[2], value::integer(0), call.work).as_text();
     style.key_separator = item_of(call[2], value::integer(1), call.work).as_text();
   }
-  auto json = to_json(call.subject, style);
-  if (style.indent) {  // It can make deep values hundreds of times longer, so each byte is a step.
-    call.work.spend(static_cast<std::int64_t>(json.size()));
-  }
-  return value(std::move(json));
+  return value(to_json(call.subject, style));
 }
 
 value indent(const invocation& call) {

@@ -7,10 +7,16 @@
 #include <simdjson.h>
 #include <utf8proc.h>
 
+#include "troupe/actors/tokenizer/jinja/operators.hpp"
 #include "troupe/config/support/utf8.hpp"
 
 namespace troupe::jinja {
 namespace {
+
+/// Indentation can make a deep value's text hundreds of times longer, so it is charged dearly.
+constexpr std::int64_t steps_per_indented_byte = 8;
+/// What a string, list or dict takes on the heap besides its contents.
+constexpr std::size_t heap_block_bytes = 128;
 
 std::string format_number(const value& number) {
   if (number.is(kind::integer)) {
@@ -102,6 +108,10 @@ void write_repr(const value& item, traced_text& output) {
   }
 }
 
+bool has_lesser_key(const value::member& left, const value::member& right) {
+  return is_less(left.first, right.first);
+}
+
 class json_writer {
 public:
   json_writer(const json_style& style, traced_text& output) : style_(style), output_(output) {}
@@ -139,9 +149,7 @@ private:
 
   void write_dict(std::vector<value::member> members) {
     if (style_.sort_keys) {
-      std::sort(members.begin(), members.end(), [](const auto& left, const auto& right) {
-        return is_less(left.first, right.first);
-      });
+      std::sort(members.begin(), members.end(), has_lesser_key);
     }
     write_all("{}", members, [&](const value::member& each) {
       write(to_text(each.first));
@@ -170,6 +178,9 @@ private:
 
   void break_line() {
     if (style_.indent) {
+      if (style_.work != nullptr) {
+        style_.work->spend(depth_ * std::ssize(style_.indent->bytes()) * steps_per_indented_byte);
+      }
       output_.append("\n");
       for (int level = 0; level < depth_ && style_.indent->size() > 0; ++level) {
         output_.append(*style_.indent);
@@ -182,40 +193,69 @@ private:
   int depth_ = 0;
 };
 
-/// Calls `count` for each value. The parser has bounded the depth.
-template <class Count>
-value convert(simdjson::dom::element given, origin source, const Count& count) {
-  using simdjson::dom::element_type;
-  count();
-  switch (given.type()) {
-    case element_type::ARRAY: {
-      value::list items;
-      for (const auto item : simdjson::dom::array(given)) {
-        items.push_back(convert(item, source, count));
-      }
-      return value(std::move(items));
+/// Makes values of a parsed text, whose depth the parser has bounded.
+struct json_converter {
+  origin source;
+  bool sorts_keys;
+  std::size_t& memory;
+
+  void charge(std::size_t bytes) const {
+    if ((memory += bytes) > max_json_memory) {
+      throw fault(
+          fmt::format("it is given more JSON values than fit in {} MiB", max_json_memory >> 20U));
     }
-    case element_type::OBJECT: {
-      std::vector<value::member> members;
-      for (const auto [key, item] : simdjson::dom::object(given)) {
-        members.emplace_back(value::text(key, source), convert(item, source, count));
-      }
-      return value::dict(std::move(members));
-    }
-    case element_type::STRING:
-      return value::text(std::string_view(given), source);
-    case element_type::INT64:
-      return value::integer(static_cast<std::int64_t>(given));
-    case element_type::UINT64:
-      return value::from_unsigned(static_cast<std::uint64_t>(given));
-    case element_type::DOUBLE:
-      return value::real(static_cast<double>(given));
-    case element_type::BOOL:
-      return value::boolean(static_cast<bool>(given));
-    default:
-      return value::none();
   }
-}
+
+  value make_text(std::string_view bytes) const {
+    charge(heap_block_bytes);
+    return value::text(bytes, source);
+  }
+
+  value make_list(simdjson::dom::array given) const {
+    charge(heap_block_bytes + given.size() * sizeof(value));
+    value::list items;
+    items.reserve(given.size());
+    for (const auto item : given) {
+      items.push_back(convert(item));
+    }
+    return value(std::move(items));
+  }
+
+  value make_dict(simdjson::dom::object given) const {
+    charge(heap_block_bytes + given.size() * sizeof(value::member));
+    std::vector<value::member> members;
+    members.reserve(given.size());
+    for (const auto [key, item] : given) {
+      members.emplace_back(make_text(key), convert(item));
+    }
+    if (sorts_keys) {
+      std::stable_sort(members.begin(), members.end(), has_lesser_key);
+    }
+    return value::dict(std::move(members));
+  }
+
+  value convert(simdjson::dom::element given) const {
+    using simdjson::dom::element_type;
+    switch (given.type()) {
+      case element_type::ARRAY:
+        return make_list(simdjson::dom::array(given));
+      case element_type::OBJECT:
+        return make_dict(simdjson::dom::object(given));
+      case element_type::STRING:
+        return make_text(std::string_view(given));
+      case element_type::INT64:
+        return value::integer(static_cast<std::int64_t>(given));
+      case element_type::UINT64:
+        return value::from_unsigned(static_cast<std::uint64_t>(given));
+      case element_type::DOUBLE:
+        return value::real(static_cast<double>(given));
+      case element_type::BOOL:
+        return value::boolean(static_cast<bool>(given));
+      default:
+        return value::none();
+    }
+  }
+};
 
 }  // namespace
 
@@ -242,18 +282,14 @@ traced_text to_json(const value& item, const json_style& style) {
   return json;
 }
 
-std::optional<value> json_reader::read(std::string_view json) {
+std::optional<value> json_reader::read(std::string_view json, bool sorts_keys) {
   simdjson::dom::parser parser;
   const simdjson::padded_string padded(json);
   simdjson::dom::element root;
   if (parser.parse(padded).get(root) != simdjson::SUCCESS) {
     return std::nullopt;
   }
-  return convert(root, source_, [&] {
-    if (++values_ > max_values_) {
-      throw fault(fmt::format("it is given more than {} JSON values", max_values_));
-    }
-  });
+  return json_converter{source_, sorts_keys, memory_}.convert(root);
 }
 
 }  // namespace troupe::jinja

@@ -14,6 +14,8 @@ void write_text(const value& item, traced_text& output);
 /// `item` if it is a string, and otherwise `str(item)`.
 value to_text(const value& item);
 
+class budget;
+
 /// The arguments of `json.dumps`.
 struct json_style {
   bool ensure_ascii = false;
@@ -21,27 +23,31 @@ struct json_style {
   traced_text item_separator{", "};
   traced_text key_separator{": "};
   bool sort_keys = false;
+  budget* work = nullptr;  ///< If set, pays for indentation before it is written.
 };
 
 traced_text to_json(const value& item, const json_style& style = {});
 
-/// Reads JSON texts that may have `max_values` values in all, which bounds their memory.
+/// The memory that the values of one `json_reader` may take, which can be 80 times their text's.
+/// It is enough for 300,000 strings, keys, lists and dicts, or for 1.5 million numbers.
+inline constexpr std::size_t max_json_memory = std::size_t{48} << 20U;
+
+/// Reads JSON texts into values, within one bound for all of them.
 class json_reader {
 public:
   /// Every string and key gets `source` as its origin.
-  json_reader(origin source, std::size_t max_values) : source_(source), max_values_(max_values) {}
+  explicit json_reader(origin source) : source_(source) {}
 
-  /// Nothing is returned if `json` is malformed. Throws `fault` past the bound.
-  std::optional<value> read(std::string_view json);
+  /// Nothing is returned if `json` is malformed. Throws `fault` past `max_json_memory`.
+  std::optional<value> read(std::string_view json, bool sorts_keys = false);
 
 private:
   origin source_;
-  std::size_t max_values_;
-  std::size_t values_ = 0;
+  std::size_t memory_ = 0;
 };
 
 inline std::optional<value> from_json(std::string_view json, origin source) {
-  return json_reader(source, max_items).read(json);
+  return json_reader(source).read(json);
 }
 
 }  // namespace troupe::jinja

@@ -164,6 +164,17 @@ encoded_prompt model_tokenizer::encode(const encode_prompt& request) const {
 std::string model_tokenizer::decode(const detokenize_request& request) const {
   const auto& words = require_encoder("tokens").words();
   check_token_ids(request.tokens, vocab_size_, "tokens");
+  std::int64_t bytes = 0;
+  for (const auto token : request.tokens) {
+    bytes += std::ssize(words.shown_bytes(token, request.skip_special_tokens));
+  }
+  if (request.max_bytes && bytes > *request.max_bytes) {
+    throw failure(
+        errc::invalid_request,
+        fmt::format("these tokens spell {} bytes, and may spell at most {}; send fewer at a time",
+                    bytes, *request.max_bytes),
+        "tokens");
+  }
   return words.decode(request.tokens, request.skip_special_tokens);
 }
 

@@ -14,6 +14,7 @@ request_stream::request_stream(request_id id, sequence_id first_sequence,
       first_sequence_(first_sequence),
       rules_(request, prompt),
       window_(request.window),
+      token_weight_(1 + request.logprobs.top / 8),
       max_unread_tokens_(max_unread_tokens),
       unsent_ends_(request.samples) {
   samples_.reserve(request.samples);
@@ -45,9 +46,9 @@ void request_stream::read(const sequence_output& output, stream_effects& effects
     return;
   }
   send_while_window_is_open(effects);
-  if (unread_tokens_ > max_unread_tokens_) {
-    const auto message =
-        fmt::format("the client left more than {} tokens unread", max_unread_tokens_);
+  if (unread_tokens_ * token_weight_ > max_unread_tokens_) {
+    const auto message = fmt::format("the client left more than {} tokens unread",
+                                     max_unread_tokens_ / token_weight_);
     abort({.reason = finish_reason::failed, .error = error{errc::slow_reader, message}}, effects);
   }
 }

@@ -54,7 +54,8 @@ private:
   std::deque<std::size_t> waiting_;  ///< The samples with an unsent delta, oldest first.
   std::optional<std::int32_t> window_;
   std::int64_t unacknowledged_ = 0;
-  std::int64_t unread_tokens_ = 0;
+  std::int64_t unread_tokens_ = 0;  ///< In the unsent deltas.
+  std::int32_t token_weight_;  ///< Against the limit, eight alternatives weigh as much as a token.
   std::int32_t max_unread_tokens_;
   std::int32_t unsent_ends_;
 };

@@ -127,10 +127,11 @@ generation_call parse_completion(std::string_view body, const parse_context& con
     }
   }
 
+  const bool add_special_tokens = request["add_special_tokens"].boolean_or(true);
   generation_call call;
   for (auto& each : read_prompts(request["prompt"], context).prompts) {
     if (auto* text = std::get_if<text_prompt>(&each)) {
-      text->add_special_tokens = request["add_special_tokens"].boolean_or(true);
+      text->add_special_tokens = add_special_tokens;
     }
     call.prompts.emplace_back(settings).prompt = std::move(each);
   }

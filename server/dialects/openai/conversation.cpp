@@ -122,8 +122,12 @@ chat_prompt read_chat_prompt(const json::value& request, const parse_context& co
   chat_prompt chat;
   const auto messages = request["messages"];
   messages.expect(json::kind::array);
+  std::int64_t calls = 0;
   for (const auto& item : messages.items(limit)) {
     chat.messages.push_back(read_message(item, context));
+    if ((calls += std::ssize(chat.messages.back().tool_calls)) > limit) {
+      messages.refuse(fmt::format("have more than {} tool calls in all (--max-list-items)", limit));
+    }
   }
   if (chat.messages.empty()) {
     messages.refuse("must not be empty");

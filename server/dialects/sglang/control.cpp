@@ -6,6 +6,11 @@
 namespace troupe::server {
 namespace {
 
+/// Real text has about 4 bytes a token, but one token may spell hundreds. The text of a request
+/// may have this many for each of its tokens, and the spare bytes on top.
+constexpr std::int64_t text_bytes_per_token = 16;
+constexpr std::int64_t spare_text_bytes = std::int64_t{4} << 20;
+
 template <class Result, class Part>
 void write_each(json::writer& out, const one_or_many<Result>& results, Part part_of) {
   if (results.is_list) {
@@ -39,8 +44,9 @@ one_or_many<tokenize_request> parse_tokenize(std::string_view body, const parse_
 
 std::string tokenize_reply(const one_or_many<tokenized>& results, const model_info& model) {
   json::writer out;
-  write_each(out.begin_object().key("tokens"), results,
-             [](const tokenized& result) { return result.tokens; });
+  write_each(
+      out.begin_object().key("tokens"), results,
+      [](const tokenized& result) -> const auto& { return result.tokens; });
   write_each(out.key("count"), results,
              [](const tokenized& result) { return result.tokens.size(); });
   return out.field("max_model_len", model.context_length).end_object().take();
@@ -55,6 +61,10 @@ one_or_many<detokenize_request> parse_detokenize(std::string_view body,
   for (const auto& list :
        asked.is_list ? lists.items(context.options.requests.max_batch_size) : std::vector{lists}) {
     asked.items.push_back({list.token_ids(), skip_special_tokens});
+  }
+  for (auto& item : asked.items) {
+    item.max_bytes =
+        text_bytes_per_token * std::ssize(item.tokens) + spare_text_bytes / std::ssize(asked.items);
   }
   return asked;
 }

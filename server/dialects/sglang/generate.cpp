@@ -9,6 +9,9 @@ namespace troupe::server {
 namespace {
 
 constexpr std::int32_t default_max_new_tokens = 128;
+/// An event that repeats all output so far waits until it has a new token for each this many of
+/// its bytes. Otherwise a stream would grow with the square of its tokens.
+constexpr std::int64_t repeated_bytes_per_token = 16 << 10;
 
 /// Scores as SGLang lists them, in triples of log-probability, id and text.
 class score_lists {
@@ -84,12 +87,18 @@ private:
     json::writer token_ids;
     score_lists input;
     score_lists output;
-    std::size_t bytes = 0;  ///< Of its last event.
+    std::size_t bytes = 0;        ///< Of its last event.
+    std::int64_t new_tokens = 0;  ///< Since that event.
   };
 
   void write_delta(std::size_t choice, const generation_delta& delta, event_list& out) override {
-    json::writer object;
     auto& so_far = transcripts_[choice];
+    extend(so_far, choice, delta);
+    if (!delta.end && std::cmp_less(so_far.new_tokens * repeated_bytes_per_token, so_far.bytes)) {
+      return;
+    }
+    so_far.new_tokens = 0;
+    json::writer object;
     write_result(object, choice, delta, so_far);
     repeated_bytes_ -= std::exchange(so_far.bytes, object.text().size());
     if (style_.incremental || delta.end) {
@@ -109,13 +118,13 @@ private:
     }
     for (const auto& [choice, output] : finished) {
       transcript so_far;
+      extend(so_far, choice, output);
       write_result(out, choice, output, so_far);
     }
     return (style_.is_list ? out.end_array() : out).take();
   }
 
-  void write_result(json::writer& out, std::size_t choice, const generation_delta& delta,
-                    transcript& so_far) const {
+  void extend(transcript& so_far, std::size_t choice, const generation_delta& delta) const {
     const auto& logprobs = logprobs_.at(prompt_index(choice));
     const auto& prompt = prompt_of(choice).prompt;
     if (!progress(choice).begun && logprobs.prompt_after &&
@@ -128,7 +137,12 @@ private:
     for (const auto token : delta.tokens) {
       so_far.token_ids.value(token);
     }
+    so_far.new_tokens += std::ssize(delta.tokens);
+  }
 
+  void write_result(json::writer& out, std::size_t choice, const generation_delta& delta,
+                    const transcript& so_far) const {
+    const auto& logprobs = logprobs_.at(prompt_index(choice));
     out.begin_object().field("text", so_far.text);
     out.key("output_ids").begin_array().raw(so_far.token_ids.text()).end_array();
     write_counts(out.key("meta_info").begin_object(), choice, delta);

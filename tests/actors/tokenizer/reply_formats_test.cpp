@@ -175,9 +175,10 @@ BOOST_AUTO_TEST_CASE(all_of_a_chats_arguments_share_one_bound) {
   }
   auto chat = question();
   chat.messages.push_back(
-      {.role = "assistant", .tool_calls = std::vector(4, tool_call{"1", "f", arguments + "]}"})});
+      {.role = "assistant", .tool_calls = std::vector(6, tool_call{"1", "f", arguments + "]}"})});
   const auto fault = failure_of([&] { qwen_like().encode({chat}); });
-  BOOST_TEST(fault.message == "the chat template fails: it is given more than 1048576 JSON values");
+  BOOST_TEST(fault.message ==
+             "the chat template fails: it is given more JSON values than fit in 48 MiB");
 }
 
 BOOST_AUTO_TEST_CASE(a_long_run_of_spaces_is_not_held_back) {

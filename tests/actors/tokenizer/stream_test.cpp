@@ -209,6 +209,14 @@ BOOST_AUTO_TEST_CASE(a_slow_reader_is_cut_off) {
   BOOST_TEST(script.effects.dropped.size() == 1U);
 }
 
+BOOST_AUTO_TEST_CASE(unread_alternatives_count_against_the_limit) {
+  scripted_stream script({.logprobs = {.output = true, .top = 72}, .window = 1});
+  script.say(tokens(1 + max_unread / 10, 'a'));
+  BOOST_TEST(!script.stream.closed());
+  script.say({'a'});
+  BOOST_TEST(script.stream.closed());
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace troupe::tokenizer::test
