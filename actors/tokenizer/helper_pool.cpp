@@ -85,8 +85,8 @@ helper_pool::~helper_pool() {
 }
 
 template <class Work, class Result>
-void helper_pool::submit(job_id id, Work work, std::function<void(Result&)> done,
-                         on_failure failed) {
+void helper_pool::submit(job_id id, const job_owner& owner, Work work,
+                         std::function<void(Result&)> done, on_failure failed) {
   const auto bytes = size_of(work);
   if (bytes <= max_inline_bytes) {
     Result result;
@@ -100,7 +100,7 @@ void helper_pool::submit(job_id id, Work work, std::function<void(Result&)> done
     return;
   }
   auto& queue = bytes <= max_ordinary_bytes ? lanes_.front() : lanes_.back();
-  if (queue.waiting.size() >= max_waiting_) {
+  if (queue.idle.empty() && queue.waiting.count(owner.tenant) >= max_waiting_) {
     failed({errc::overloaded, "too many long prompts are waiting to be tokenized"});
     return;
   }
@@ -120,22 +120,24 @@ void helper_pool::submit(job_id id, Work work, std::function<void(Result&)> done
             });
   };
   jobs_.emplace(id, job{std::move(start), std::move(failed)});
-  queue.waiting.insert(id);
+  queue.waiting.push(owner, id);
   start_waiting_jobs(queue);
 }
 
-void helper_pool::run(job_id id, encode_prompt work, std::function<void(encoded_prompt&)> done,
-                      on_failure failed) {
-  submit(id, std::move(work), std::move(done), std::move(failed));
+void helper_pool::run(job_id id, const job_owner& owner, encode_prompt work,
+                      std::function<void(encoded_prompt&)> done, on_failure failed) {
+  submit(id, owner, std::move(work), std::move(done), std::move(failed));
 }
 
-void helper_pool::run(job_id id, detokenize_request work, std::function<void(detokenized&)> done,
-                      on_failure failed) {
-  submit(id, std::move(work), std::move(done), std::move(failed));
+void helper_pool::run(job_id id, const job_owner& owner, detokenize_request work,
+                      std::function<void(detokenized&)> done, on_failure failed) {
+  submit(id, owner, std::move(work), std::move(done), std::move(failed));
 }
 
 void helper_pool::cancel(job_id id) {
-  jobs_.erase(id);
+  if (jobs_.erase(id) == 0) {
+    return;
+  }
   for (auto& queue : lanes_) {
     queue.waiting.erase(id);
   }
@@ -143,7 +145,7 @@ void helper_pool::cancel(job_id id) {
 
 void helper_pool::fail_all(const error& cause) {
   for (auto& queue : lanes_) {
-    queue.waiting.clear();
+    queue.waiting = {};
   }
   for (const auto& [id, open] : std::exchange(jobs_, {})) {
     open.failed(cause);
@@ -152,13 +154,13 @@ void helper_pool::fail_all(const error& cause) {
 
 void helper_pool::start_waiting_jobs(lane& queue) {
   while (!queue.idle.empty() && !queue.waiting.empty()) {
-    jobs_.at(queue.waiting.extract(queue.waiting.begin()).value()).start(queue.idle.back());
+    jobs_.at(queue.waiting.pop()).start(queue.idle.back());
     queue.idle.pop_back();
   }
 }
 
-std::map<helper_pool::job_id, helper_pool::job>::node_type helper_pool::retire(
-    job_id id, lane& queue, const helper_actor& helper) {
+std::map<job_id, helper_pool::job>::node_type helper_pool::retire(job_id id, lane& queue,
+                                                                  const helper_actor& helper) {
   queue.idle.push_back(helper);
   start_waiting_jobs(queue);
   return jobs_.extract(id);

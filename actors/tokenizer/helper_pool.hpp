@@ -7,9 +7,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
 #include <vector>
 
+#include "troupe/actors/tokenizer/request/job_queue.hpp"
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
 #include "troupe/protocol/inner/actors.hpp"
 
@@ -28,7 +28,6 @@ using helper_actor = compat::typed_actor<
 /// huge ones.
 class helper_pool {
 public:
-  using job_id = std::uint64_t;
   using on_failure = std::function<void(const error&)>;
 
   /// Up to this size a job costs about as much as the messages to a helper would.
@@ -36,16 +35,16 @@ public:
   static constexpr std::size_t max_ordinary_bytes = std::size_t{1} << 20U;
   static constexpr std::size_t helpers_per_lane = 2;
 
-  /// A job that finds `max_waiting` others in its lane fails with `errc::overloaded`.
+  /// A job fails with `errc::overloaded` if `max_waiting` of its own tenant's wait in its lane.
   helper_pool(tokenizer_actor::pointer self, std::shared_ptr<const model_tokenizer> model,
               std::size_t max_waiting);
   helper_pool(const helper_pool&) = delete;
   ~helper_pool();
 
-  void run(job_id id, encode_prompt work, std::function<void(encoded_prompt&)> done,
-           on_failure failed);
-  void run(job_id id, detokenize_request work, std::function<void(detokenized&)> done,
-           on_failure failed);
+  void run(job_id id, const job_owner& owner, encode_prompt work,
+           std::function<void(encoded_prompt&)> done, on_failure failed);
+  void run(job_id id, const job_owner& owner, detokenize_request work,
+           std::function<void(detokenized&)> done, on_failure failed);
 
   /// A job that has started runs on, and its result is dropped. An unknown id is ignored.
   void cancel(job_id id);
@@ -55,7 +54,7 @@ public:
 private:
   struct lane {
     std::vector<helper_actor> idle;
-    std::set<job_id> waiting;
+    job_queue waiting;
   };
 
   struct job {
@@ -64,7 +63,8 @@ private:
   };
 
   template <class Work, class Result>
-  void submit(job_id id, Work work, std::function<void(Result&)> done, on_failure failed);
+  void submit(job_id id, const job_owner& owner, Work work, std::function<void(Result&)> done,
+              on_failure failed);
   void start_waiting_jobs(lane& queue);
   /// Frees the helper. Returns the job, unless it was cancelled.
   std::map<job_id, job>::node_type retire(job_id id, lane& queue, const helper_actor& helper);

@@ -93,10 +93,12 @@ private:
       request.sampling.seed = seeds_();
     }
     encode_prompt work{std::exchange(request.prompt, {}), encoding_limit(context_length_)};
+    const job_owner owner{request.tenant, request.group};
     admissions_.emplace(id, admission{std::move(request), sink, promise});
     requests_of(sink).insert(id);
     helpers_.run(
-        id.value(), std::move(work), [this, id](encoded_prompt& prompt) { submit(id, prompt); },
+        id.value(), owner, std::move(work),
+        [this, id](encoded_prompt& prompt) { submit(id, prompt); },
         [this, id](const error& cause) { refuse(id, cause); });
     return promise;
   }
@@ -228,7 +230,7 @@ private:
   caf::typed_response_promise<tokenized> tokenize(tokenize_request request) {
     auto promise = self_->make_response_promise<tokenized>();
     helpers_.run(
-        next_id_++, encode_prompt{std::move(request.prompt)},
+        next_id_++, {request.tenant}, encode_prompt{std::move(request.prompt)},
         [promise](encoded_prompt& prompt) mutable {
           promise.deliver(tokenized{std::move(prompt.tokens)});
         },
@@ -238,8 +240,9 @@ private:
 
   caf::typed_response_promise<detokenized> detokenize(detokenize_request request) {
     auto promise = self_->make_response_promise<detokenized>();
+    const job_owner owner{request.tenant};
     helpers_.run(
-        next_id_++, std::move(request),
+        next_id_++, owner, std::move(request),
         [promise](detokenized& text) mutable { promise.deliver(std::move(text)); },
         [promise](const error& cause) mutable { promise.deliver(to_caf_error(cause)); });
     return promise;
