@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import resource
 import shutil
 from collections.abc import Callable
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="CUDA reserves more than
 
 @dataclass(frozen=True)
 class Shape:
-    """`body(1)` is a large request of its kind, and `body(10)` has ten times as much of each part."""
+    """`body(1)` is a large request of its kind; `body(10)` has ten times as much of each part."""
 
     route: str
     body: Callable[[int], object]
@@ -96,11 +97,9 @@ SHAPES = {
     ),
     "keys x prompts": Shape(COMPLETIONS, lambda k: batch(k, **keys(20_000 * k)), 200),
     "sampling keys x texts": Shape("/generate", lambda k: native_batch(k, **keys(20_000 * k)), 200),
-    "keys x calls": Shape(CHAT, lambda k: chat(calls(300 * k) | keys(20_000 * k)), 400),
-    "echo x samples": Shape(
-        COMPLETIONS,
-        lambda k: {"prompt": [5] * 50 * k, "echo": True, "logprobs": 2, "n": 6 * k},
-        200,
+    "keys x calls": Shape("/tokenize", lambda k: chat(calls(300 * k) | keys(20_000 * k)), 200),
+    "echo": Shape(
+        COMPLETIONS, lambda k: batch(1, echo=True, logprobs=2) | {"prompt": [5] * 20 * k}, 200
     ),
     "prompt ids": Shape(COMPLETIONS, lambda k: {"prompt": [5] * 200_000 * k, "echo": True}, 400),
     "a long message": Shape(CHAT, lambda k: chat(user("word " * 100_000 * k)), 400),
@@ -109,9 +108,10 @@ SHAPES = {
     "messages": Shape("/tokenize", lambda k: chat(*[{"role": "tool"}] * 6500 * k), 200),
     "parts of a message": Shape(CHAT, lambda k: chat(user(["word "] * 6500 * k)), 400),
     "calls": Shape(CHAT, lambda k: chat(bare_calls(6500 * k)), 400),
+    "calls to tokenize": Shape("/tokenize", lambda k: chat(bare_calls(3000 * k)), 200),
     "calls x messages": Shape(CHAT, lambda k: chat(*[bare_calls(3000 * k)] * k), 400),
     "a call's name x results": Shape(
-        CHAT, lambda k: chat(calls(1, "f" * 10_000 * k), *[{"role": "tool"}] * 1000 * k), 400
+        "/tokenize", lambda k: chat(calls(1, "f" * 10_000 * k), *[{"role": "tool"}] * 1000 * k), 200
     ),
     "calls in responses": Shape(
         RESPONSES, lambda k: response(k, {"type": "function_call", "name": "f"}), 400
@@ -171,28 +171,19 @@ def tokenizers(tmp_path_factory):
     return {"demo": DEMO_MODEL, "long_token": folder, **families}
 
 
-@pytest.fixture
-def measure(launch, tokenizers):
-    """A fresh server, since memory that an earlier request has freed would hide the next one's."""
-
-    def start(shape):
-        server = launch("--tokenizer-path", tokenizers[shape.server], "--cpu-threads", 1)
-        if b"libasan" in (maps := Path(f"/proc/{server.process.pid}/maps").read_bytes()) or (
-            b"libtsan" in maps
-        ):
-            pytest.skip("a sanitizer multiplies time and memory")
-        server.post(COMPLETIONS, batch(1))
-        cap = status_bytes(server, "VmData") + 2048 * MB
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
-        return server
-
-    return start
-
-
 @pytest.mark.parametrize("name", SHAPES)
-def test_a_request_costs_its_size(measure, name):
+def test_a_request_costs_its_size(launch, tokenizers, name):
     shape = SHAPES[name]
-    server = measure(shape)
+    # A fresh server has no freed memory to hide a cost in. With a short context, long prompts are
+    # read but not computed.
+    server = launch(
+        "--tokenizer-path", tokenizers[shape.server], "--context-length", 512, "--cpu-threads", 1
+    )
+    if re.search("lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text()):
+        pytest.skip("a sanitizer multiplies time and memory")
+    server.post(COMPLETIONS, batch(1))
+    cap = status_bytes(server, "VmData") + 2048 * MB
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # Resets the peak.
     resident = status_bytes(server, "VmRSS")
     costs = []
@@ -201,9 +192,6 @@ def test_a_request_costs_its_size(measure, name):
         before = processor_seconds(server)
         answer = exchange(server, shape.route, body)
         costs.append((processor_seconds(server) - before, status_bytes(server, "VmHWM") - resident))
-    print(
-        name, len(body), len(answer.body), answer.body[:150] if answer.status != 200 else "", costs
-    )
     (usual_seconds, usual_memory), (seconds, memory) = costs
     assert answer.status == shape.status, answer.body[:300]
     # The constants cover the clock's ticks and the allocator's steps.

@@ -44,6 +44,22 @@ auto parse_file(const fs::path& path, Parse parse) {
   return reading(path.string(), [&] { return parse(text); });
 }
 
+/// A template writes at least two tokens for a message or a call, and takes a kilobyte of memory to
+/// do so. A chat with too many of them is refused before it is rendered.
+void check_may_fit(const chat_prompt& chat, std::int64_t token_limit) {
+  auto items = std::ssize(chat.messages);
+  for (const auto& message : chat.messages) {
+    items += std::ssize(message.tool_calls);
+  }
+  if (2 * items > token_limit) {
+    throw failure(errc::context_overflow,
+                  fmt::format("The input ({} messages and tool calls) is longer than the model's "
+                              "context length.",
+                              items),
+                  "prompt");
+  }
+}
+
 struct template_source {
   std::string name;  ///< For errors.
   std::string text;
@@ -150,6 +166,9 @@ encoded_prompt model_tokenizer::encode(const encode_prompt& request) const {
                     "messages");
     }
     check_chat(*chat, vocab_size_);
+    if (request.token_limit) {
+      check_may_fit(*chat, *request.token_limit);
+    }
     rendered = chat_->render(*chat, output);
   } else if (const auto& raw = std::get<text_prompt>(request.prompt); raw.add_special_tokens) {
     require_encoder("prompt").encode_framed(raw.text, output);
