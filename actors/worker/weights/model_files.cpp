@@ -4,10 +4,10 @@
 #include <set>
 
 #include <fmt/core.h>
-#include <simdjson.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "troupe/config/support/json_file.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::worker {
@@ -27,18 +27,14 @@ constexpr const char* single_name = "model.safetensors";
 }
 
 std::set<std::string> read_shard_names(const fs::path& index) {
-  simdjson::dom::parser parser;
-  simdjson::dom::object weight_map;
-  if (parser.load(index.string())["weight_map"].get(weight_map) != simdjson::SUCCESS) {
-    reject(index, "is not JSON with a weight_map");
-  }
+  const json_file file(index);
+  file["weight_map"].expect(json::kind::object);
   std::set<std::string> shards;
-  for (const auto entry : weight_map) {
-    std::string_view shard;
-    if (entry.value.get(shard) != simdjson::SUCCESS || shard.find('/') != std::string_view::npos) {
-      reject(index, fmt::format("does not map {} to a file in its own folder", entry.key));
+  for (const auto& [tensor, shard] : file["weight_map"].members()) {
+    if (shard.string().find('/') != std::string_view::npos) {
+      reject(index, fmt::format("does not map {} to a file in its own folder", tensor));
     }
-    shards.emplace(shard);
+    shards.emplace(shard.string());
   }
   return shards;
 }
