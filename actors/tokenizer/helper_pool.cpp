@@ -69,8 +69,8 @@ private:
 helper_pool::helper_pool(tokenizer_actor::pointer self,
                          std::shared_ptr<const model_tokenizer> model, std::size_t max_waiting)
     : self_(self), model_(std::move(model)), max_waiting_(max_waiting) {
-  for (auto& queue : lanes_) {
-    while (queue.idle.size() < helpers_per_lane) {
+  for (auto& queue : classes_) {
+    while (queue.idle.size() < helpers_per_class) {
       helpers_.push_back(
           compat::spawn<helper_actor, helper_shell, caf::detached>(self_->system(), model_));
       queue.idle.push_back(helpers_.back());
@@ -99,7 +99,7 @@ void helper_pool::submit(job_id id, const job_owner& owner, Work work,
     done(result);
     return;
   }
-  auto& queue = bytes <= max_ordinary_bytes ? lanes_.front() : lanes_.back();
+  auto& queue = bytes <= max_ordinary_bytes ? classes_.front() : classes_.back();
   if (queue.idle.empty() && queue.waiting.count(owner.tenant) >= max_waiting_) {
     failed({errc::overloaded, "too many long prompts are waiting to be tokenized"});
     return;
@@ -138,13 +138,13 @@ void helper_pool::cancel(job_id id) {
   if (jobs_.erase(id) == 0) {
     return;
   }
-  for (auto& queue : lanes_) {
+  for (auto& queue : classes_) {
     queue.waiting.erase(id);
   }
 }
 
 void helper_pool::fail_all(const error& cause) {
-  for (auto& queue : lanes_) {
+  for (auto& queue : classes_) {
     queue.waiting = {};
   }
   for (const auto& [id, open] : std::exchange(jobs_, {})) {
@@ -152,14 +152,14 @@ void helper_pool::fail_all(const error& cause) {
   }
 }
 
-void helper_pool::start_waiting_jobs(lane& queue) {
+void helper_pool::start_waiting_jobs(size_class& queue) {
   while (!queue.idle.empty() && !queue.waiting.empty()) {
     jobs_.at(queue.waiting.pop()).start(queue.idle.back());
     queue.idle.pop_back();
   }
 }
 
-std::map<job_id, helper_pool::job>::node_type helper_pool::retire(job_id id, lane& queue,
+std::map<job_id, helper_pool::job>::node_type helper_pool::retire(job_id id, size_class& queue,
                                                                   const helper_actor& helper) {
   queue.idle.push_back(helper);
   start_waiting_jobs(queue);

@@ -24,8 +24,8 @@ using helper_actor = compat::typed_actor<
 /// Part of the tokenizer actor: every callback runs in that actor. A job ends with one call of
 /// `done` or `failed`, unless it is cancelled; a small one has ended when `run` returns.
 ///
-/// Helpers have a thread each and come in two lanes, so that an ordinary prompt never waits behind
-/// huge ones.
+/// Helpers have a thread each and come in two size classes, so that an ordinary prompt never waits
+/// behind huge ones.
 class helper_pool {
 public:
   using on_failure = std::function<void(const error&)>;
@@ -33,9 +33,10 @@ public:
   /// Up to this size a job costs about as much as the messages to a helper would.
   static constexpr std::size_t max_inline_bytes = 2048;
   static constexpr std::size_t max_ordinary_bytes = std::size_t{1} << 20U;
-  static constexpr std::size_t helpers_per_lane = 2;
+  static constexpr std::size_t helpers_per_class = 2;
 
-  /// A job fails with `errc::overloaded` if `max_waiting` of its own tenant's wait in its lane.
+  /// A job fails with `errc::overloaded` if `max_waiting` of its own tenant's wait in its size
+  /// class.
   helper_pool(tokenizer_actor::pointer self, std::shared_ptr<const model_tokenizer> model,
               std::size_t max_waiting);
   helper_pool(const helper_pool&) = delete;
@@ -52,7 +53,7 @@ public:
   void fail_all(const error& cause);
 
 private:
-  struct lane {
+  struct size_class {
     std::vector<helper_actor> idle;
     job_queue waiting;
   };
@@ -65,15 +66,15 @@ private:
   template <class Work, class Result>
   void submit(job_id id, const job_owner& owner, Work work, std::function<void(Result&)> done,
               on_failure failed);
-  void start_waiting_jobs(lane& queue);
+  void start_waiting_jobs(size_class& queue);
   /// Frees the helper. Returns the job, unless it was cancelled.
-  std::map<job_id, job>::node_type retire(job_id id, lane& queue, const helper_actor& helper);
+  std::map<job_id, job>::node_type retire(job_id id, size_class& queue, const helper_actor& helper);
 
   tokenizer_actor::pointer self_;
   std::shared_ptr<const model_tokenizer> model_;
   std::size_t max_waiting_;
   std::vector<helper_actor> helpers_;
-  std::array<lane, 2> lanes_;  ///< Ordinary, and huge.
+  std::array<size_class, 2> classes_;  ///< Ordinary, and huge.
   std::map<job_id, job> jobs_;
 };
 

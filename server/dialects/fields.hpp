@@ -12,7 +12,8 @@
 
 namespace troupe::server {
 
-/// Of a model name, request id, lane or cache salt. They are copied into every chunk or prompt.
+/// Of a model name, request id, stream id or cache salt. They are copied into every chunk or
+/// prompt.
 inline constexpr std::size_t max_name_bytes = 1024;
 
 std::string read_name(const json::value& field, std::string_view fallback = {});

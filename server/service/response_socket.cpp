@@ -51,19 +51,19 @@ private:
     ticket admitted;
   };
 
-  struct lane {
-    std::deque<turn> turns;  ///< The first is running. A lane without any is removed.
+  struct stream {
+    std::deque<turn> turns;  ///< The first is running. A stream without any is removed.
     std::string response_id;
     std::shared_ptr<void> job;
   };
 
-  class lane_channel final : public reply_channel {
+  class stream_channel final : public reply_channel {
   public:
-    lane_channel(response_socket& owner, std::string name, std::shared_ptr<lease> memory)
+    stream_channel(response_socket& owner, std::string name, std::shared_ptr<lease> memory)
         : owner_(owner.weak_from_this()), name_(std::move(name)), memory_(std::move(memory)) {}
 
     void own(std::shared_ptr<void> job) override {
-      owner_.lock()->lanes_.at(name_).job = std::move(job);
+      owner_.lock()->streams_.at(name_).job = std::move(job);
     }
 
     lease& memory() override { return *memory_; }
@@ -112,12 +112,12 @@ private:
     if (message == nullptr) {
       refuse(to_api_error(std::get<error>(parsed)), "");
     } else if (const auto* order = std::get_if<response_cancellation>(&message->content)) {
-      cancel(message->lane, order->response_id);
-    } else if (const auto refusal = check_room(message->lane, *memory)) {
-      refuse(*refusal, message->lane);
+      cancel(message->stream_id, order->response_id);
+    } else if (const auto refusal = check_room(message->stream_id, *memory)) {
+      refuse(*refusal, message->stream_id);
     } else {
-      const auto name = message->lane;
-      auto& turns = lanes_[name].turns;
+      const auto name = message->stream_id;
+      auto& turns = streams_[name].turns;
       turns.push_back({std::move(*message), std::move(memory), std::move(admitted)});
       ++open_turns_;
       if (turns.size() == 1) {
@@ -140,7 +140,7 @@ private:
           429, fmt::format("this connection has {} open responses (--max-batch-size)", open_turns_),
           "", "overloaded"};
     }
-    if (lanes_.contains(name) && !waiting_turns_.can_grow_by(1)) {
+    if (streams_.contains(name) && !waiting_turns_.can_grow_by(1)) {
       return queue_is_full();
     }
     // Small messages are always taken, but only one at a time while the buffers are full.
@@ -151,7 +151,7 @@ private:
   }
 
   void cancel(const std::string& name, const std::string& response_id) {
-    for (const auto& [each_name, each] : lanes_) {
+    for (const auto& [each_name, each] : streams_) {
       if (response_id.empty() ? each_name == name : each.response_id == response_id) {
         context_.jobs.abort(each.response_id, identity_.tenant);
       }
@@ -159,10 +159,10 @@ private:
   }
 
   void start_turn(const std::string& name) {
-    auto& current = lanes_.at(name);
+    auto& current = streams_.at(name);
     auto& [message, memory, admitted] = current.turns.front();
     auto& content = message.content;
-    auto channel = std::make_unique<lane_channel>(*this, name, memory);
+    auto channel = std::make_unique<stream_channel>(*this, name, memory);
     if (auto* request = std::get_if<response_request>(&content)) {
       current.response_id = request->call.ids.front();
       context_.responses.start(admitted, std::move(*request), identity_.socket, std::move(channel));
@@ -172,12 +172,12 @@ private:
   }
 
   void end_turn(const std::string& name) {
-    auto& current = lanes_.at(name);
+    auto& current = streams_.at(name);
     current.job.reset();
     current.turns.pop_front();
     socket_.set_busy(--open_turns_ > 0);
     if (current.turns.empty()) {
-      lanes_.erase(name);
+      streams_.erase(name);
     } else {
       waiting_turns_.add(-1);
       start_turn(name);
@@ -188,7 +188,7 @@ private:
   response_store::audience identity_;
   socket_context context_;
   lease waiting_turns_;
-  std::map<std::string, lane> lanes_;
+  std::map<std::string, stream> streams_;
   std::int32_t open_turns_ = 0;
 };
 

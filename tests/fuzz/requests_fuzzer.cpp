@@ -125,7 +125,7 @@ void serve(std::string_view route, std::string_view body) {
     if (auto* request = std::get_if<response_request>(&message.content)) {
       answer(std::move(request->call));
     } else if (const auto* refusal = std::get_if<api_error>(&message.content)) {
-      check_json(socket_error_event(*refusal, message.lane));
+      check_json(socket_error_event(*refusal, message.stream_id));
     }
   } else if (route == "tokenize") {
     for (const auto& item : parse_tokenize(body, context()).items) {

@@ -123,7 +123,7 @@ std::string repeated_settings(const json::value& request, const generate_request
   return out.take();
 }
 
-response_request read_request(const json::value& request, const std::string& lane,
+response_request read_request(const json::value& request, const std::string& stream_id,
                               const parse_context& context) {
   refuse_unsupported_features(request, context);
   response_request parsed{.previous_id = read_name(request["previous_response_id"]),
@@ -153,7 +153,7 @@ response_request read_request(const json::value& request, const std::string& lan
       {"prompt", "input"}, {"messages", "input"}, {"max_tokens", "max_output_tokens"}};
   const auto result = std::make_shared<response_result>();
   call.reply = make_response_reply(
-      {call.ids.front(), lane, repeated_settings(request, asked, context), generates}, result);
+      {call.ids.front(), stream_id, repeated_settings(request, asked, context), generates}, result);
   parsed.result = result;
   return parsed;
 }
@@ -173,9 +173,9 @@ socket_message parse_socket_message(std::string_view text, const parse_context& 
   try {
     const json::document document(text, context.options.requests.max_json_depth);
     const auto& root = document.root();
-    message.lane = read_name(root["stream_id"]);
+    message.stream_id = read_name(root["stream_id"]);
     if (const auto type = root["type"]; type.string() == "response.create") {
-      auto parsed = read_request(root, message.lane, context);
+      auto parsed = read_request(root, message.stream_id, context);
       parsed.call.stream = true;
       message.content = std::move(parsed);
     } else if (type.string() == "response.cancel") {
@@ -189,11 +189,11 @@ socket_message parse_socket_message(std::string_view text, const parse_context& 
   return message;
 }
 
-std::string socket_error_event(const api_error& cause, std::string_view lane) {
+std::string socket_error_event(const api_error& cause, std::string_view stream_id) {
   json::writer out;
   out.begin_object().field("type", "error").field("status", cause.status);
-  if (!lane.empty()) {
-    out.field("stream_id", lane);
+  if (!stream_id.empty()) {
+    out.field("stream_id", stream_id);
   }
   write_error(out.key("error"), cause);
   return out.end_object().take();

@@ -29,19 +29,19 @@ struct response_request {
 
 response_request parse_response_request(std::string_view body, const parse_context& context);
 
-/// Our own message: ends the response with that id or, without one, that of the message's lane.
+/// Our own message: ends the response with that id or, without one, that of the message's stream.
 struct response_cancellation {
   std::string response_id;
 };
 
 struct socket_message {
-  std::string lane;  ///< The `stream_id`, or empty.
+  std::string stream_id;  ///< Empty for the unnamed stream.
   std::variant<api_error, response_request, response_cancellation> content;
 };
 
-/// A message that is refused becomes an `api_error`, on its lane if that can be read.
+/// A message that is refused becomes an `api_error`, on its stream if that can be read.
 socket_message parse_socket_message(std::string_view text, const parse_context& context);
 
-std::string socket_error_event(const api_error& cause, std::string_view lane);
+std::string socket_error_event(const api_error& cause, std::string_view stream_id);
 
 }  // namespace troupe::server

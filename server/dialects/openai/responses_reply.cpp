@@ -203,7 +203,8 @@ private:
   json::writer& begin_event(std::string type) {
     draft_.begin_object().field("type", type).field("sequence_number", sequence_++);
     draft_type_ = std::move(type);
-    return description_.lane.empty() ? draft_ : draft_.field("stream_id", description_.lane);
+    return description_.stream_id.empty() ? draft_
+                                          : draft_.field("stream_id", description_.stream_id);
   }
 
   json::writer& begin_item_event(std::string type) {

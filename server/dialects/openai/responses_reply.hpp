@@ -9,8 +9,8 @@ namespace troupe::server {
 
 struct response_description {
   std::string id;
-  std::string lane;      ///< Repeated on each event, unless it is empty.
-  std::string settings;  ///< The request's fields that a response repeats, as JSON members.
+  std::string stream_id;  ///< Repeated on each event, unless it is empty.
+  std::string settings;   ///< The request's fields that a response repeats, as JSON members.
   bool generates = true;
 };
 
