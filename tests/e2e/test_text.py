@@ -16,8 +16,8 @@ from support.api import (
     websocket,
 )
 from support.checkpoints import overwrite_tensor
+from support.servers import skipping_without_the_hub
 from troupe_tools import DEMO_MODEL
-from troupe_tools.server import StartError
 from troupe_tools.text_samples import (
     CHATS,
     HUB_MODEL,
@@ -51,13 +51,8 @@ def test_ids_and_chats_are_those_of_transformers(serve, name):
 def test_a_real_tokenizer_from_the_hub(launch, tmp_path):
     config = json.loads((DEMO_MODEL / "config.json").read_text()) | {"vocab_size": 49152}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    try:
+    with skipping_without_the_hub():
         server = launch("--load-format", "dummy", "--tokenizer-path", HUB_MODEL, model=tmp_path)
-    except StartError as failure:
-        causes = ("hub cannot be reached", "hub answers with status", "denies it", "HF_HUB_OFFLINE")
-        if not any(cause in str(failure) for cause in causes):
-            raise
-        pytest.skip(f"{HUB_MODEL} cannot be downloaded")
     plain = [name for name, request in CHATS.items() if "tools" not in request]
     assert_as_recorded(server, RECORDS[HUB_MODEL], plain)
     assert_refused(exchange(server, "/tokenize", CHATS["tools"]), "tools", "no place")

@@ -1,11 +1,15 @@
-// The released vocabulary against what tiktoken and Jinja2 make of it.
+// Kimi's way of cutting text, and its released files against what tiktoken and Jinja2 make of them.
+// Those are not ours to ship: they are read from kimi-linear-48b in the folder TROUPE_TEST_DATA.
+#include <cstdlib>
 #include <filesystem>
 #include <iostream>
+#include <set>
 
 #include <boost/test/unit_test.hpp>
 #include <simdjson.h>
 
 #include "fixtures.hpp"
+#include "troupe/actors/tokenizer/text/tiktoken.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {
@@ -13,14 +17,45 @@ namespace {
 using simdjson::dom::array;
 using simdjson::dom::element;
 
-constexpr auto data_folder = "../shared/data/kimi-linear-48b";
+/// Empty if the variable is not set.
+std::filesystem::path data_folder() {
+  const char* root = std::getenv("TROUPE_TEST_DATA");  // NOLINT(concurrency-mt-unsafe)
+  return root == nullptr ? "" : std::filesystem::path(root) / "kimi-linear-48b";
+}
 
 boost::test_tools::assertion_result has_data(boost::unit_test::test_unit_id /*test*/) {
-  if (std::filesystem::exists(data_folder)) {
-    return true;
+  if (data_folder().empty()) {
+    std::cout << "skipped: TROUPE_TEST_DATA names no folder with Kimi's released tokenizer\n";
   }
-  std::cout << "skipped: the released tokenizer's files are not in " << data_folder << '\n';
-  return false;
+  return !data_folder().empty();
+}
+
+/// The pieces of a text, joined by "|". Every substring is a token, so each piece becomes one.
+std::string pieces_of(const std::string& text) {
+  std::set<std::string> spellings;
+  for (int byte = 0; byte < 256; ++byte) {
+    spellings.emplace(1, static_cast<char>(byte));
+  }
+  for (std::size_t start = 0; start < text.size(); ++start) {
+    for (std::size_t size = 2; start + size <= text.size(); ++size) {
+      spellings.insert(text.substr(start, size));
+    }
+  }
+  std::vector<vocabulary_entry> entries;
+  entries.reserve(spellings.size());
+  for (const auto& spelling : spellings) {
+    entries.push_back({spelling});
+  }
+  const auto marker = static_cast<token_id>(entries.size());
+  const auto encoder = make_kimi_encoder(
+      entries, {.added_tokens = {{marker, {"[EOS]", token_kind::special}}}}, marker + 1);
+  token_buffer output;
+  encoder.encode_plain(text, output);
+  std::string joined;
+  for (const auto token : output.tokens) {
+    joined += (joined.empty() ? "" : "|") + entries.at(token).bytes;
+  }
+  return joined;
 }
 
 std::string text_or_empty(simdjson::simdjson_result<element> value) {
@@ -69,10 +104,22 @@ chat_message read_message(element given) {
 
 }  // namespace
 
+// The pieces are those that Python's `regex` finds with the released pattern.
+BOOST_AUTO_TEST_CASE(text_is_cut_as_kimis_pattern_cuts_it) {
+  for (const std::string pieces :
+       {"Hello|,| |世界|abc|世|!", "get|HTTPServer| I'LL| don't", "123|45| +| x|2",
+        "a| | b| \n\n| | c|\t|\td| \r\n", "f|();\n\n| e\u0301|Été", "ひらがな|漢字| 한글| 🎉🎉",
+        "a|\u3000|\u3000b|\u00a0 "}) {
+    auto text = pieces;
+    std::erase(text, '|');
+    BOOST_TEST(pieces_of(text) == pieces);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(kimi_vectors, *boost::unit_test::precondition(has_data)) {
-  const model_tokenizer kimi({.model_path = data_folder}, {.vocab_size = 163840});
+  const model_tokenizer kimi({.model_path = data_folder()}, {.vocab_size = 163840});
   simdjson::dom::parser parser;
-  const element vectors = parser.load(std::string(data_folder) + "/tokenizer-vectors.json");
+  const element vectors = parser.load((data_folder() / "tokenizer-vectors.json").string());
 
   for (const element vector : array(vectors["text"])) {
     const auto text = text_or_empty(vector["text"]);

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -35,6 +35,17 @@ def stop_cleanly(servers: Iterable[Server]) -> None:
         for server in ready:
             if server.process.poll() is None:
                 assert server.stop() == 0, server.log()[-4000:]
+
+
+@contextmanager
+def skipping_without_the_hub() -> Iterator[None]:
+    """Skips the test if a start fails for want of a network. An answer such as 404 fails it."""
+    try:
+        yield
+    except StartError as failure:
+        if not any(cause in str(failure) for cause in ("hub cannot be reached", "HF_HUB_OFFLINE")):
+            raise
+        pytest.skip("the hub cannot be reached")
 
 
 class SharedServers:
