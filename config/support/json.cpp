@@ -127,10 +127,18 @@ void value::expect(json::kind wanted) const {
   }
 }
 
+// Of several members with one key the last counts, as in Python.
 value value::operator[](std::string_view key) const {
   auto path = path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key);
-  return value_access::make(*this ? object_of(*this).at_key(key) : lookup(simdjson::NO_SUCH_FIELD),
-                            std::move(path), file_);
+  lookup found(simdjson::NO_SUCH_FIELD);
+  if (*this) {
+    for (const auto member : object_of(*this)) {
+      if (member.key == key) {
+        found = dom::element(member.value);
+      }
+    }
+  }
+  return value_access::make(found, std::move(path), file_);
 }
 
 value value::at(std::size_t index) const {

@@ -52,9 +52,10 @@ std::optional<std::string> decode_base64(std::string_view text) {
 std::vector<std::pair<std::size_t, std::string_view>> numbered_lines(std::string_view text) {
   std::vector<std::pair<std::size_t, std::string_view>> lines;
   for (std::size_t number = 1; !text.empty(); ++number) {
-    auto line = text.substr(0, text.find('\n'));
-    text.remove_prefix(std::min(text.size(), line.size() + 1));
-    line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
+    auto line = text.substr(0, text.find_first_of("\r\n"));
+    text.remove_prefix(line.size());
+    text.remove_prefix(text.starts_with("\r\n") ? 2 : text.empty() ? 0 : 1);
+    line = line.substr(0, line.find_last_not_of(" \t") + 1);
     if (!line.empty()) {
       lines.emplace_back(number, line);
     }

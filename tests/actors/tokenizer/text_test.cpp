@@ -116,7 +116,7 @@ BOOST_AUTO_TEST_CASE(raw_text_names_markers) {
 }
 
 BOOST_AUTO_TEST_CASE(a_damaged_rank_file_names_its_line) {
-  BOOST_TEST(parse_tiktoken_model("Yg== 1\r\n\nYQ== 0").front().bytes == "a");
+  BOOST_TEST(parse_tiktoken_model("Yg== 1\r\n\nYw== 2\rYQ== 0").front().bytes == "a");
   for (const auto* second : {"Yg==", "1234", "Yg== x", "Yg== -1", "Yg= 1", "Y*== 1", "Y=g= 1",
                              "Y=== 1", " 1", "Yg== 0", "Yg== 2", "Yg== 1 1", "Yg== 99999999999"}) {
     const auto fault = failure_of([&] { parse_tiktoken_model(std::string("YQ== 0\n") + second); });

@@ -11,13 +11,14 @@ namespace {
 
 constexpr auto as_bytes = R"("pre_tokenizer": {"type": "ByteLevel", "use_regex": false})";
 
-/// Of two members with one key the first counts, so `parts` and `model` override the rest.
+/// Of two members with one key the last counts, so `parts` and `model` override the rest.
 text_encoder parse(const std::string& parts, const std::string& model = "",
                    const tokenizer_config& config = {}) {
-  return parse_tokenizer_json("{" + parts + as_bytes + R"(, "model": {)" + model +
-                                  R"("vocab": {"a": 0, "b": 1, "Ġ": 2, "ab": 3, "Ġa": 4, "bb": 5},
-                                     "merges": ["Ġ a", ["a", "b"]]}})",
-                              config, 9);
+  return parse_tokenizer_json(
+      R"({"model": {"vocab": {"a": 0, "b": 1, "Ġ": 2, "ab": 3, "Ġa": 4, "bb": 5},
+                                  "merges": ["Ġ a", ["a", "b"]],)" +
+          model + R"("fuse_unk": false}, )" + as_bytes + "," + parts + R"("version": "1.0"})",
+      config, 9);
 }
 
 tokens ids(const text_encoder& encoder, std::string_view text) {
