@@ -51,8 +51,10 @@ public:
       }
     }
     engine_ = start_engine(options_for_engine(options), *network_);
-    router_ = std::make_unique<router>(options_, *network_, *engine_,
-                                       site{page, network_->is_loopback()});
+    router_ = std::make_unique<router>(options_, *network_, *engine_, network_->is_loopback());
+    router_->add(generation_routes());
+    router_->add(control_routes(options_));
+    router_->add(report_routes(options_, page));
   }
 
   /// Returns the exit status.

@@ -134,6 +134,10 @@ api_error queue_is_full() {
   return {429, "the queue is full (--max-queued-requests)", "", "overloaded"};
 }
 
+api_error still_loading() {
+  return {503, "the model is still loading", "", "unavailable"};
+}
+
 api_error shutting_down() {
   return {503, "the server is shutting down", "", "unavailable"};
 }

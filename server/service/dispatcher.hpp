@@ -51,6 +51,7 @@ private:
 engine_options options_for_engine(const server_options& options);
 
 api_error queue_is_full();
+api_error still_loading();
 api_error shutting_down();
 
 }  // namespace troupe::server

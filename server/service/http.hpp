@@ -42,7 +42,11 @@ struct http_response {
 bool equal_ignoring_case(std::string_view left, std::string_view right);
 
 http_response json_response(std::string body);
+/// The status and headers of a refusal, with the body of OpenAI's and SGLang's dialects. Another
+/// dialect replaces the body.
 http_response error_response(const api_error& cause);
+using error_writer = http_response (*)(const api_error&);
+
 /// The refusal for `max_buffered_size`.
 api_error buffers_are_full();
 
@@ -94,6 +98,7 @@ struct verdict {
   header_list reply_headers;  ///< Added to whatever answers it.
   caller sender;
   std::string_view route;  ///< Its name for the log. Empty if there is no such route.
+  error_writer refuse = &error_response;
 };
 
 class request_handler {

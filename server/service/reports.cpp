@@ -130,7 +130,8 @@ std::string server_report(const server_options& options, const model_info& model
   return out.end_array().end_object().take();
 }
 
-std::string loads_report(const server_options& options, const engine_load& load) {
+std::string loads_report(const server_options& options, const model_info& /*model*/,
+                         const engine_load& load) {
   json::writer out;
   out.begin_object().field("timestamp", iso_time()).field("dp_rank_count", 1);
   out.key("loads").begin_array().begin_object().field("dp_rank", 0);
@@ -144,7 +145,8 @@ std::string loads_report(const server_options& options, const engine_load& load)
   return out.end_object().end_array().end_object().take();
 }
 
-std::string brief_load_report(const engine_load& load) {
+std::string brief_load_report(const server_options& /*options*/, const model_info& /*model*/,
+                              const engine_load& load) {
   json::writer out;
   out.begin_array().begin_object().field("dp_rank", 0);
   out.field("num_reqs", load.stats.running + load.stats.queued);

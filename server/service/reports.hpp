@@ -17,9 +17,11 @@ std::string tokenizer_report(const model_info& model, std::string_view eos_token
 
 std::string server_report(const server_options& options, const model_info& model,
                           const engine_load& load);
-std::string loads_report(const server_options& options, const engine_load& load);
+std::string loads_report(const server_options& options, const model_info& model,
+                         const engine_load& load);
 /// For the older /get_load.
-std::string brief_load_report(const engine_load& load);
+std::string brief_load_report(const server_options& options, const model_info& model,
+                              const engine_load& load);
 
 /// The page, under a policy that runs its own inline script and style, and loads nothing else.
 http_response page_response(std::string_view page);

@@ -6,36 +6,34 @@
 
 #include <fmt/core.h>
 
-#include "troupe/server/service/compute.hpp"
-
 namespace troupe::server {
 namespace {
 
 class response_socket final : public socket_handler,
                               public std::enable_shared_from_this<response_socket> {
 public:
-  response_socket(message_socket& socket, response_store::audience identity,
-                  const socket_context& context)
+  response_socket(message_socket& socket, response_store::audience identity, services& server,
+                  std::shared_ptr<shared_budget> waiting_turns)
       : socket_(socket),
         identity_(identity),
-        context_(context),
-        waiting_turns_(context.waiting_turns, identity.tenant) {}
+        server_(server),
+        waiting_turns_(std::move(waiting_turns), identity.tenant) {}
 
   response_socket(const response_socket&) = delete;
   response_socket& operator=(const response_socket&) = delete;
 
-  ~response_socket() override { context_.responses.forget_socket(identity_); }
+  ~response_socket() override { server_.responses.forget_socket(identity_); }
 
   void receive(std::string message, std::shared_ptr<lease> memory) override {
     const bool heavy = message.size() > light_body_bytes;
     socket_.set_busy(true);
     compute(
-        context_.loop, identity_.tenant, heavy,
-        [text = std::move(message), parsing = context_.parsing] {
+        server_.loop, identity_.tenant, heavy,
+        [text = std::move(message), parsing = parse_context{server_.options, server_.model}] {
           return parse_socket_message(text, parsing);
         },
         [weak = weak_from_this(), memory,
-         admitted = context_.jobs.admit()](outcome<socket_message> parsed) {
+         admitted = server_.jobs.admit()](outcome<socket_message> parsed) {
           if (const auto self = weak.lock()) {
             self->on_parsed(std::move(parsed), memory, admitted);
             self->socket_.set_busy(self->open_turns_ > 0);
@@ -90,7 +88,7 @@ private:
 
     void end_stream() override {
       if (const auto owner = owner_.lock()) {
-        owner->context_.loop.post([weak = owner_, name = name_] {
+        owner->server_.loop.post([weak = owner_, name = name_] {
           if (const auto self = weak.lock()) {
             self->end_turn(name);
           }
@@ -129,12 +127,12 @@ private:
   }
 
   void refuse(const api_error& cause, const std::string& name) {
-    context_.refusals.record(cause, identity_.tenant, responses_path);
+    server_.refusals.record(cause, identity_.tenant, responses_path);
     socket_.send(socket_error_event(cause, name), nullptr);
   }
 
   std::optional<api_error> check_room(const std::string& name, const lease& memory) const {
-    const auto& options = context_.parsing.options;
+    const auto& options = server_.options;
     if (open_turns_ >= options.requests.max_batch_size) {
       return api_error{
           429, fmt::format("this connection has {} open responses (--max-batch-size)", open_turns_),
@@ -153,7 +151,7 @@ private:
   void cancel(const std::string& name, const std::string& response_id) {
     for (const auto& [each_name, each] : streams_) {
       if (response_id.empty() ? each_name == name : each.response_id == response_id) {
-        context_.jobs.abort(each.response_id, identity_.tenant);
+        server_.jobs.abort(each.response_id, identity_.tenant);
       }
     }
   }
@@ -165,7 +163,7 @@ private:
     auto channel = std::make_unique<stream_channel>(*this, name, memory);
     if (auto* request = std::get_if<response_request>(&content)) {
       current.response_id = request->call.ids.front();
-      context_.responses.start(admitted, std::move(*request), identity_.socket, std::move(channel));
+      server_.responses.start(admitted, std::move(*request), identity_.socket, std::move(channel));
     } else {
       channel->refuse(std::get<api_error>(content));
     }
@@ -186,7 +184,7 @@ private:
 
   message_socket& socket_;
   response_store::audience identity_;
-  socket_context context_;
+  services& server_;
   lease waiting_turns_;
   std::map<std::string, stream> streams_;
   std::int32_t open_turns_ = 0;
@@ -195,9 +193,9 @@ private:
 }  // namespace
 
 std::shared_ptr<socket_handler> serve_responses(message_socket& socket,
-                                                response_store::audience identity,
-                                                const socket_context& context) {
-  return std::make_shared<response_socket>(socket, identity, context);
+                                                response_store::audience identity, services& server,
+                                                std::shared_ptr<shared_budget> waiting_turns) {
+  return std::make_shared<response_socket>(socket, identity, server, std::move(waiting_turns));
 }
 
 }  // namespace troupe::server

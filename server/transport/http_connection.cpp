@@ -245,6 +245,10 @@ private:
         return;
       }
       if (failed) {
+        if (phase_ == phase::head && !parser_->get().target().empty()) {
+          // The route is known, and with it the shape of the refusal.
+          current_.judged = connections_.handler->screen(head_of(parser_->get()));
+        }
         refuse(describe(failed));
       } else if (phase_ == phase::body) {
         take_body();

@@ -14,8 +14,10 @@ from support.api import (
     assert_refused,
     assert_serves,
     chat_body,
+    connect,
     exchange,
     output_text,
+    read_answer,
     websocket,
 )
 from support.load import ENDLESS, decoding, tokens
@@ -139,6 +141,12 @@ def test_origins(serve):
     assert preflight.headers["Access-Control-Allow-Headers"] == "authorization"
     stream = exchange(server, CHAT, chat_body("Repeat: ok", stream=True), {"Origin": ALLOWED})
     assert stream.headers["Access-Control-Allow-Origin"] == ALLOWED
+
+    with connect(server) as link:
+        head = f"POST {CHAT} HTTP/1.1\r\nOrigin: {ALLOWED}\r\nContent-Length: {2**32}\r\n\r\n"
+        link.sendall(head.encode())
+        too_large = read_answer(link)
+    assert (too_large.status, too_large.headers["Access-Control-Allow-Origin"]) == (413, ALLOWED)
 
     with pytest.raises(Exception, match="403"), websocket(server, origin="https://other.example"):
         pass

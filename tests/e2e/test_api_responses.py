@@ -163,7 +163,7 @@ def test_generate_false_warms_a_prefix(demo, as_input):
     assert cached(reply) >= warm["usage"]["input_tokens"] - 1
 
 
-def test_lanes_run_side_by_side_and_each_in_order(demo):
+def test_streams_run_side_by_side_and_each_in_order(demo):
     with websocket(demo) as socket:
         socket.create(**ENDLESS_TURN, stream_id="slow")
         socket.create(input="Repeat: three", stream_id="slow")
@@ -182,11 +182,11 @@ def test_lanes_run_side_by_side_and_each_in_order(demo):
     assert cancelled["response"]["status"] == "cancelled"
 
 
-def test_lanes_fork_from_one_response(demo):
+def test_streams_fork_from_one_response(demo):
     with websocket(demo) as socket:
         root = socket.turn(input=[{"role": "system", "content": FACTS}], generate=False)["id"]
-        for lane in ("Mira's code", "Omar's city"):
-            socket.create(input=f"What is {lane}?", previous_response_id=root, stream_id=lane)
+        for topic in ("Mira's code", "Omar's city"):
+            socket.create(input=f"What is {topic}?", previous_response_id=root, stream_id=topic)
         ends = [socket.next_end(), socket.next_end()]
     assert {end["stream_id"]: output_text(end["response"]) for end in ends} == {
         "Mira's code": "Mira's code is 4821.",
