@@ -1,18 +1,15 @@
 #include "troupe/config/engine_options.hpp"
 
-#include <limits>
-
 #include <fmt/core.h>
 
+#include "troupe/config/option_ranges.hpp"
 #include "troupe/protocol/error.hpp"
-#include "troupe/protocol/ids.hpp"
 
 namespace troupe {
 namespace {
 
 template <class T>
-void check_range(const char* option, T value, std::type_identity_t<T> least,
-                 std::type_identity_t<T> most = std::numeric_limits<T>::max()) {
+void check_between(const char* option, T value, T least, T most) {
   if (!(value >= least && value <= most)) {
     throw failure(errc::invalid_options,
                   fmt::format("{} is {}, but must be from {} to {}", option, value, least, most),
@@ -20,11 +17,15 @@ void check_range(const char* option, T value, std::type_identity_t<T> least,
   }
 }
 
+void check_range(const char* option, std::int32_t value) {
+  check_between(option, value, range_of(option).least, range_of(option).most);
+}
+
 void validate_ranks(const engine_options& options) {
-  check_range("tp-size", options.tp_size, 1, 256);
-  check_range("remote-workers", options.remote_workers, 0, options.tp_size);
+  check_range("tp-size", options.tp_size);
+  check_between("remote-workers", options.remote_workers, 0, options.tp_size);
   for (const auto gpu : options.gpu_ids) {
-    check_range("gpu-ids", gpu, 0);
+    check_range("gpu-ids", gpu);
   }
   if (!options.gpu_ids.empty() && std::ssize(options.gpu_ids) != options.local_workers()) {
     throw failure(errc::invalid_options,
@@ -39,22 +40,23 @@ void validate_ranks(const engine_options& options) {
 }  // namespace
 
 void validate(const engine_options& options) {
-  check_range("cpu-threads", options.cpu_threads, 0, 1024);
-  check_range("mla-prefix-chunk-size", options.mla_prefix_chunk_size, page_tokens, 1 << 20);
-  check_range("cache-memory", options.cache_memory.value_or(1), 1);
-  check_range("mem-fraction-static", options.mem_fraction_static.value_or(1), 0.01, 1);
-  check_range("context-length", options.context_length.value_or(2), 2);
-  check_range("chunked-prefill-size", options.step_tokens(), 1, 1 << 16);
-  check_range("max-running-requests", options.max_running_requests, 1, 4096);
-  check_range("max-queued-requests", options.max_queued_requests, 1);
-  check_range("max-samples", options.max_samples, 1);
-  check_range("max-stop-strings", options.max_stop_strings, 0);
-  check_range("max-stop-string-bytes", options.max_stop_string_bytes, 1);
-  check_range("max-unread-tokens", options.max_unread_tokens, 1);
-  check_range("worker-join-timeout", options.worker_join_timeout, 1);
-  check_range("watchdog-timeout", options.watchdog_timeout, 1);
-  check_range("max-restarts", options.max_restarts, 0);
-  check_range("restart-window", options.restart_window, 1);
+  check_range("cpu-threads", options.cpu_threads);
+  check_range("mla-prefix-chunk-size", options.mla_prefix_chunk_size);
+  check_between("cache-memory", options.cache_memory.value_or(1), std::int64_t{1}, INT64_MAX);
+  check_between("mem-fraction-static", options.mem_fraction_static.value_or(1), least_mem_fraction,
+                1.0);
+  check_range("context-length", options.context_length.value_or(2));
+  check_range("chunked-prefill-size", options.step_tokens());
+  check_range("max-running-requests", options.max_running_requests);
+  check_range("max-queued-requests", options.max_queued_requests);
+  check_range("max-samples", options.max_samples);
+  check_range("max-stop-strings", options.max_stop_strings);
+  check_range("max-stop-string-bytes", options.max_stop_string_bytes);
+  check_range("max-unread-tokens", options.max_unread_tokens);
+  check_range("worker-join-timeout", options.worker_join_timeout);
+  check_range("watchdog-timeout", options.watchdog_timeout);
+  check_range("max-restarts", options.max_restarts);
+  check_range("restart-window", options.restart_window);
   validate_ranks(options);
 }
 

@@ -1,10 +1,11 @@
 find_package(Boost 1.81 REQUIRED)
 find_package(CURL 7.85 REQUIRED)
+find_package(yaml-cpp 0.7 REQUIRED)
 
 # Everything but sockets and actors: it compiles quickly, and tests and fuzzers link it alone.
 troupe_add_module(server_core
                   SOURCES json/*.cpp dialects/*.cpp dialects/*/*.cpp options/*.cpp service/*.cpp
-                  PUBLIC troupe::config)
+                  PUBLIC troupe::config PRIVATE ${YAML_CPP_LIBRARIES})
 target_compile_definitions(troupe_server_core PUBLIC TROUPE_VERSION="${PROJECT_VERSION}")
 
 troupe_add_module(server_transport SOURCES transport/*.cpp

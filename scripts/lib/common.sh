@@ -65,7 +65,7 @@ install_build_packages() {
     curl=libcurl4-gnutls-dev
   install_packages g++ cmake ninja-build ccache pkg-config "${boost[@]}" libcaf-dev libcli11-dev \
     libfmt-dev libpcre2-dev libsimdjson-dev libspdlog-dev libssl-dev libutf8proc-dev zlib1g-dev \
-    ca-certificates "$curl"
+    libyaml-cpp-dev ca-certificates "$curl"
 }
 
 # Makes sure of a python3 that runs the scripts which need only the standard library.

@@ -1,126 +1,104 @@
 #include "troupe/server/options/config_file.hpp"
 
-#include <algorithm>
+#include <regex>
+#include <sstream>
 #include <utility>
 
 #include <fmt/core.h>
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
 
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::server {
 namespace {
 
-constexpr auto npos = std::string_view::npos;
-constexpr std::string_view key_characters =
-    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_";
+using YAML::anchor_t;
+using YAML::Mark;
+using style = YAML::EmitterStyle::value;
 
-std::string_view trim(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t") + 1);
+void expect(bool holds, const Mark& where, std::string_view problem) {
+  if (!holds) {
+    throw failure(errc::invalid_options, fmt::format("line {} {}", where.line + 1, problem));
+  }
 }
 
-class config_reader {
+constexpr std::string_view not_flat =
+    "is not of the form 'key: value', with a space after the colon";
+constexpr std::string_view needs_quotes =
+    "has a value that starts with &, * or !; put it in quotes";
+
+/// Takes the parser's events and not its tree, which drops anchors: `&a b` would pass as `b`.
+class config_reader final : public YAML::EventHandler {
 public:
-  void read_line(std::string_view text) {
-    ++line_;
-    rest_ = trim(text);
-    if (at_end() || rest_ == "---") {
-      return;
-    }
-    if (rest_.starts_with("- ") && awaits_items_) {
-      skip(1);
-      read_value("");
-    } else if (awaits_items_ && (text.starts_with(' ') || text.starts_with('\t'))) {
-      refuse("is indented below a key; write a value on its key's line");
-    } else {
-      read_key();
-      awaits_items_ = at_end();
-      rest_.starts_with('[') ? read_list() : read_value("");
-    }
-    if (!at_end()) {
-      refuse("has more text after its value");
-    }
+  explicit config_reader(std::string text) : text_(std::move(text)) {
+    std::erase(text_, '\0');  // So that values are found in UTF-16 too.
   }
 
-  std::vector<config_entry> take() { return std::move(entries_); }
+  std::vector<config_entry> entries;
 
 private:
-  [[noreturn]] void refuse(std::string_view problem) const {
-    throw failure(errc::invalid_options, fmt::format("line {} {}", line_, problem));
+  enum class place : std::uint8_t { outside, key, value, list };
+
+  void OnScalar(const Mark& at, const std::string& tag, anchor_t anchor,
+                const std::string& text) override {
+    expect(anchor == 0 && tag.size() == 1, at, needs_quotes);
+    if (place_ == place::outside || place_ == place::key) {
+      // Anything but a name may be an API key, which an error must not repeat.
+      expect(place_ == place::key && std::regex_match(text, std::regex(R"([\w-]{1,64})")), at,
+             not_flat);
+      entries.push_back({.key = text, .line = at.line + 1});
+      place_ = place::value;
+      return;
+    }
+    // An open quote would otherwise swallow the lines after it, and any API key among them.
+    expect(text_.find(text) != std::string::npos, at,
+           "has an open quote, an escape, or a value that goes on in the next line");
+    entries.back().values.push_back(text);
+    place_ = place_ == place::list ? place::list : place::key;
   }
 
-  bool at_end() const { return rest_.empty() || rest_.starts_with('#'); }
-
-  void skip(std::size_t count) { rest_ = trim(rest_.substr(std::min(count, rest_.size()))); }
-
-  void read_key() {
-    std::string key(rest_.substr(0, rest_.find_first_not_of(key_characters)));
-    skip(key.size());
-    if (key.empty() || !(rest_.starts_with(':') || rest_.starts_with('='))) {
-      refuse("is not of the form 'key: value'");
-    }
-    skip(1);
-    if (rest_.starts_with("\u00A0")) {
-      refuse("has a no-break space before its value");
-    }
-    entries_.push_back({.key = std::move(key), .line = line_});
+  void OnNull(const Mark& at, anchor_t anchor) override {
+    expect(anchor == 0, at, needs_quotes);
+    expect(place_ != place::key, at, not_flat);
+    expect(place_ != place::list, at, "follows or has an empty item of a list");
+    place_ = place_ == place::value ? place::key : place_;
   }
 
-  void read_list() {
-    do {
-      skip(1);
-      read_value(",]");
-    } while (rest_.starts_with(','));
-    if (!rest_.starts_with(']')) {
-      refuse("has a list that is not closed");
-    }
-    skip(1);
+  void OnSequenceStart(const Mark& at, const std::string&, anchor_t, style) override {
+    expect(std::exchange(place_, place::list) == place::value, at, not_flat);
   }
-
-  /// Reads a quoted value, or a bare one up to a comment or one of `ends`.
-  void read_value(std::string_view ends) {
-    if (rest_.starts_with('"') || rest_.starts_with('\'')) {
-      const auto close = rest_.find(rest_.front(), 1);
-      if (close == npos) {
-        refuse("has a quote that is not closed");
-      }
-      const auto value = rest_.substr(1, close - 1);
-      if (rest_.front() == '"' && value.find('\\') != npos) {
-        refuse("has a backslash in double quotes; use single quotes");
-      }
-      entries_.back().values.emplace_back(value);
-      skip(close + 1);
-    } else if (!at_end()) {
-      const auto end = std::min({rest_.find(" #"), rest_.find("\t#"), rest_.find_first_of(ends)});
-      if (const auto value = trim(rest_.substr(0, end));
-          !value.empty() && value != "null" && value != "~") {
-        entries_.back().values.emplace_back(value);
-      }
-      skip(end);
-    }
+  void OnMapStart(const Mark& at, const std::string&, anchor_t, style) override {
+    expect(std::exchange(place_, place::key) == place::outside, at, "is nested below a key");
   }
+  void OnSequenceEnd() override { place_ = place::key; }
+  void OnMapEnd() override { place_ = place::outside; }
+  void OnAlias(const Mark& at, anchor_t) override { expect(false, at, needs_quotes); }
+  /// At a stray comma, yaml-cpp starts empty documents without end.
+  void OnDocumentStart(const Mark& at) override {
+    expect(std::exchange(document_start_, at.pos) != at.pos, at, not_flat);
+  }
+  void OnDocumentEnd() override {}
 
-  std::string_view rest_;
-  int line_ = 0;
-  bool awaits_items_ = false;
-  std::vector<config_entry> entries_;
+  std::string text_;
+  place place_ = place::outside;
+  int document_start_ = -1;
 };
 
 }  // namespace
 
-std::vector<config_entry> parse_config(std::string_view text) {
-  if (constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-      text.starts_with(byte_order_mark)) {
-    text.remove_prefix(byte_order_mark.size());
+std::vector<config_entry> parse_config(const std::string& text) {
+  // yaml-cpp 0.7 does not end a line, or a comment, at a lone carriage return.
+  std::istringstream input(std::regex_replace(text, std::regex(R"(\r(?!\0?\n))"), "\n"));
+  config_reader reader(input.str());
+  try {
+    for (YAML::Parser parser(input); parser.HandleNextDocument(reader);) {
+    }
+  } catch (const YAML::Exception& fault) {
+    // What follows a colon in its message is quoted from the file.
+    expect(false, fault.mark, "is not valid YAML: " + fault.msg.substr(0, fault.msg.find(':')));
   }
-  config_reader reader;
-  while (!text.empty()) {
-    const auto line = text.substr(0, text.find_first_of("\r\n"));
-    reader.read_line(line);
-    text.remove_prefix(line.size());
-    text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<std::size_t>(1, text.size()));
-  }
-  return reader.take();
+  return std::move(reader.entries);
 }
 
 }  // namespace troupe::server

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace troupe::server {
@@ -13,9 +12,8 @@ struct config_entry {
   int line = 0;
 };
 
-/// Reads lines of `key: value` or `key = value`, with comments and quotes. A list is in brackets,
-/// or on lines that start with `-`. Throws `failure` with the line's number, and never its text,
-/// which may hold an API key.
-std::vector<config_entry> parse_config(std::string_view text);
+/// Each value is a scalar on one line, or a list of those. Throws `failure` with the line's number,
+/// and never its text, which may hold an API key.
+std::vector<config_entry> parse_config(const std::string& text);
 
 }  // namespace troupe::server

@@ -26,7 +26,7 @@ std::vector<family> ignored_families() {
        {},
        {"mamba-scheduler-strategy", "mamba-radix-cache-strategy", "mamba-track-interval",
         "mamba-cache-mode"}},
-      {"Troupe runs no code from a checkpoint", {"trust-remote-code"}},
+      {"Troupe runs no code from a model's folder", {"trust-remote-code"}},
       {"Troupe has its own kernels",
        {"enable-torch-compile", "disable-custom-all-reduce", "disable-cuda-graph-padding",
         "disable-piecewise-cuda-graph", "disable-shared-experts-fusion", "enable-p2p-check"},
@@ -81,7 +81,7 @@ std::vector<family> refused_families() {
        {"1"}},
       {"other hosts join with --remote-workers", {}, {"nnodes", "dist-init-addr"}, {"1"}},
       {"other hosts run 'troupe worker'", {}, {"node-rank"}, {"0"}},
-      {"defaults come from the checkpoint's generation_config.json",
+      {"defaults come from the model's generation_config.json",
        {},
        {"preferred-sampling-params"},
        {"{}"}},
@@ -94,7 +94,7 @@ std::vector<family> refused_families() {
       {"Troupe has no LoRA adapters", {"enable-lora"}, {"lora-paths", "lora-modules"}},
       {"Troupe only generates text", {"is-embedding", "enable-multimodal"}},
       {"requests have no priorities", {"enable-priority-scheduling"}},
-      {"edit a copy of the checkpoint's config.json", {}, {"json-model-override-args"}, {"{}"}},
+      {"edit a copy of the model's config.json", {}, {"json-model-override-args"}, {"{}"}},
       {"Troupe has no TLS; put a proxy in front", {}, {"ssl-keyfile", "ssl-certfile"}},
   };
 }

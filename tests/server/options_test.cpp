@@ -27,7 +27,7 @@ auto is_refused(const std::vector<std::string_view>& arguments, std::string_view
   return fails_with(part, [&] { parse(arguments); });
 }
 
-std::string flattened(std::string_view config) {
+std::string flattened(const std::string& config) {
   std::string text;
   for (const auto& entry : parse_config(config)) {
     text += entry.key + "=";
@@ -69,6 +69,13 @@ BOOST_AUTO_TEST_CASE(a_mistake_names_its_flag) {
   BOOST_TEST(is_refused({"--drain-timeout", "nan"}, "--drain-timeout must be a number"));
   BOOST_TEST(is_refused({"--api-key", ""}, "--api-key must not be empty"));
   BOOST_TEST(is_refused({"--allow-origin", "a.test"}, "such as https://"));
+}
+
+BOOST_AUTO_TEST_CASE(flags_take_what_the_engine_takes) {
+  BOOST_TEST(is_refused({"--max-queued-requests", "0"}, "from 1 to"));
+  BOOST_TEST(is_refused({"--context-length", "1"}, "from 2 to"));
+  BOOST_TEST(is_refused({"--max-num-seqs", "4097"}, "from 1 to 4096"));
+  BOOST_CHECK_NO_THROW(validate(parse({"--max-stop-strings", "0"}).options.engine));
 }
 
 BOOST_AUTO_TEST_CASE(foreign_flags_are_noted_or_refused) {
@@ -117,13 +124,14 @@ BOOST_AUTO_TEST_CASE(keys_are_not_published) {
 }
 
 BOOST_AUTO_TEST_CASE(a_config_file_is_flat_yaml) {
-  BOOST_TEST(flattened("\xEF\xBB\xBF---\r\n# note\r\na: x#y # note\r\nb_c = 'p # q'\r\nd: null") ==
+  BOOST_TEST(flattened("\xEF\xBB\xBF---\r\n# note\r\na: x#y # note\r\nb_c: 'p # q'\r\nd: null") ==
              "a=<x#y>b_c=<p # q>d=");
   BOOST_TEST(flattened("a: [x, \"y,z\"]\nb:\n  - http://h:1\n  - v\nc: []") ==
              "a=<x><y,z>b=<http://h:1><v>c=");
-  BOOST_TEST(fails_with("line 2 is not of the form", [] { parse_config("a: 1\n- 2"); }));
-  BOOST_TEST(fails_with("line 1 has a quote", [] { parse_config("a: 'x"); }));
-  BOOST_TEST(fails_with("line 1 has a list", [] { parse_config("a: [x"); }));
+  for (const auto* text :
+       {"a: 1\n- 2", "a: 'x", "a: 'x\n", "a: [x", "a = 1", "a: [[1]]", ",", "a: 1\n---\n,"}) {
+    BOOST_TEST(fails_with("line ", [&] { parse_config(text); }), text);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(other_servers_forms_of_values_are_read) {
@@ -156,8 +164,25 @@ BOOST_AUTO_TEST_CASE(no_slip_leaves_the_server_open_or_shows_a_key) {
   }
   BOOST_TEST(configured("api-key: a, b").api_keys == key_list{"a, b"});
   BOOST_TEST(fails_with("takes one value", [] { configured("admin-api-key: [a, b]"); }));
-  BOOST_TEST(fails_with("line 2 is indented", [] { configured("api-key:\n  MARK=="); }));
-  BOOST_TEST(fails_with("no-break space", [] { configured("api-key:\u00A0k"); }));
+  for (const auto* text :
+       {"# note\rapi-key: k", "api-key:\n  k", "api-key: |\n  k\n", "port: 1\n---\napi-key: k"}) {
+    BOOST_TEST(configured(text).api_keys == key_list{"k"}, text);
+  }
+  for (const auto* text :
+       {"api-key:\u00A0MARK", "api-key:MARK", "api-key:MARK: a", "api-key = MARK", "MARK",
+        "api-key: &MARK a", "api-key: !MARK a", "api-key: *MARK", "api-key: {MARK}",
+        "api-key: \"\\MARK\"", "api-key: [a, ~]", "api-key:\n  MARK\n  other",
+        "host:\n  api-key: MARK", "host: 'a\napi-key: MARK\n", "host: a\n  api-key: MARK",
+        "host: |\n  a\n  api-key: MARK\n"}) {
+    std::string message;
+    try {
+      configured(text);
+    } catch (const failure& refused) {
+      message = refused.what();
+    }
+    BOOST_TEST(message.find(": line ") != std::string::npos, text);
+    BOOST_TEST(message.find("MARK") == std::string::npos, message);
+  }
   BOOST_TEST(is_refused({"--api-key MARK"}, "--api-key and its value must be two arguments"));
 }
 
