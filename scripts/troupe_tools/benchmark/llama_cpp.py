@@ -26,7 +26,7 @@ START_SECONDS = 600
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("model", help="a checkpoint's folder, or its name on the hub")
+    add("model", help="a model's folder, or its name on the hub")
     add("gguf", nargs="+", type=Path)
     add("--llama-server", default="llama-server", metavar="PROGRAM")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)))

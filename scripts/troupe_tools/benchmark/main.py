@@ -11,13 +11,15 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from troupe_tools import ROOT
+from troupe_tools import DEMO_MODEL, ROOT
 from troupe_tools.benchmark import kernel_report, programs, report, traffic
 from troupe_tools.benchmark.plot import plot_decodes
 from troupe_tools.benchmark.workloads import Result, Workloads, decode_name
 from troupe_tools.cli import positive, start_server
 from troupe_tools.client import Client, Json
 
+PRESETS = sorted(path.name for path in (ROOT / "config/models").iterdir() if path != DEMO_MODEL)
+BASELINE_PRESET = "kimi-linear-48b"
 USUAL_KINDS = ("decode", "cold", "cached")
 KINDS = (*USUAL_KINDS, "fresh", "long")
 
@@ -25,7 +27,7 @@ KINDS = (*USUAL_KINDS, "fresh", "long")
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--preset", choices=report.PRESETS, default="kimi-linear-48b", help="the shapes to time")
+    add("--preset", choices=PRESETS, default=BASELINE_PRESET, help="the shapes to time")
     add("--url", help="a running server that has no other load")
     add("--only", nargs="+", choices=KINDS, default=USUAL_KINDS, help="the kinds of work to time")
     add("--kernels", action="store_true", help="also time each CUDA kernel at the 48B shapes")
@@ -69,25 +71,25 @@ def measure(work: Workloads, args: argparse.Namespace) -> Iterator[Result]:
 
 def time_server(server: Client, args: argparse.Namespace, baseline: list[Json]) -> Json:
     info = server.get("/model_info")
-    signature = (info["vocab_size"], info["geometry"]["token_bytes"])
-    known = {preset.signature: preset.marks for preset in report.PRESETS.values()}.get(
-        signature, {}
-    )
+    preset = Path(info["model_path"]).name
     sampling = {"temperature": args.temperature, "top_p": args.top_p}
     setting = {key: info[key] for key in ("model_path", "device_name", "pool_bytes")} | sampling
     print(", ".join(f"{key} {value}" for key, value in setting.items()))
-    if known:
-        print("Floors and targets are those of one H200.")
+    print("Floors and targets are those of one H200.")
     print(report.HEADING, flush=True)
 
     results = []
     for result in measure(Workloads(server, info["vocab_size"], sampling), args):
-        marks = known.get(result.work)
-        if marks and result.experts_per_layer < marks.fewest_experts:
-            result.faults.append(f"routing reached fewer than {marks.fewest_experts} experts")
+        floor = report.floor_ms(result, info)
+        target = report.TARGETS.get(preset, {}).get(result.work)
+        if target and result.experts_per_layer < target.fewest_experts:
+            result.faults.append(f"routing reached fewer than {target.fewest_experts} experts")
         peer = next((row for row in baseline if row.get("work") == result.work), None)
-        print(report.row(result, marks, peer if known is report.KIMI_MARKS else None), flush=True)
-        results.append(asdict(result))
+        print(
+            report.row(result, floor, target, peer if preset == BASELINE_PRESET else None),
+            flush=True,
+        )
+        results.append(asdict(result) | {"floor_ms": floor})
     return setting | {"results": results}
 
 

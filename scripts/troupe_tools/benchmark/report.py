@@ -1,52 +1,48 @@
-"""The table of results, beside the figures for a preset's shapes on one H200."""
+"""The table of results, beside their floors and targets on one H200."""
 
 from typing import NamedTuple
 
 from troupe_tools.benchmark.workloads import Result, decode_name, first_token_name
 from troupe_tools.client import Json
 
+H200_BYTES_PER_MS = 4.3e9
+H200_FLOPS_PER_MS = 750e9
 
-class Marks(NamedTuple):
-    floor_ms: float  # docs/performance.md derives them.
-    target_ms: float
+
+class Target(NamedTuple):
+    ms: float
     # Random weights can route every token alike, and a step then reads a fraction of the bytes.
     fewest_experts: int = 0
 
 
-class Preset(NamedTuple):
-    signature: tuple[int, int]  # Its vocabulary, and its bytes of KV for a token.
-    marks: dict[str, Marks]
+def decode_targets(*times: float, fewest_experts: int = 0) -> dict[str, Target]:
+    """For 1, 64 and 256 sequences."""
+    sizes = zip((1, 64, 256), times, strict=False)
+    return {decode_name(n): Target(ms, fewest_experts if n > 1 else 0) for n, ms in sizes}
 
 
-KIMI_MARKS = {
-    decode_name(1): Marks(1.47, 2.3),
-    decode_name(64): Marks(20.8, 25, fewest_experts=200),
-    decode_name(256): Marks(28.2, 35, fewest_experts=200),
-    first_token_name(0, 8192): Marks(66, 115, fewest_experts=200),
-    first_token_name(32768, 17): Marks(11, 20),
+TARGETS = {  # By the presets' folders in config/models.
+    "kimi-linear-48b": {
+        **decode_targets(2.3, 25, 35, fewest_experts=200),
+        first_token_name(0, 8192): Target(115, fewest_experts=200),
+        first_token_name(32768, 17): Target(20),
+    },
+    "qwen3.5-9b": decode_targets(4.96, 7.65, 15.86),
+    "llama-3.1-8b": decode_targets(4.7, 7.32, 15.31),
 }
 
 
-def dense_preset(
-    vocabulary: int, token_bytes: int, state_bytes: int, weight_bytes: float
-) -> Preset:
-    """A step reads all weights but the embedding, 1,024 rows a sequence, and each state twice."""
-
-    def marks(sequences: int) -> Marks:
-        traffic = weight_bytes + sequences * (1024 * token_bytes + 2 * state_bytes)
-        floor = traffic / H200_BYTES_PER_MS
-        return Marks(floor, round(floor / 0.75, 2))
-
-    steps = {decode_name(sequences): marks(sequences) for sequences in (1, 64, 256)}
-    return Preset((vocabulary, token_bytes), steps)
-
-
-H200_BYTES_PER_MS = 4.3e9
-PRESETS = {  # By their folders in config/models.
-    "kimi-linear-48b": Preset((163840, 8064), KIMI_MARKS),
-    "qwen3.5-9b": dense_preset(248320, 32768, 52_101_120, 15.87e9),
-    "llama-3.1-8b": dense_preset(128256, 131072, 0, 15.01e9),
-}
+def floor_ms(result: Result, model_info: Json) -> float | None:
+    """The time for a step's bytes or for its arithmetic, whichever is longer."""
+    if not result.step:
+        return None
+    sequences, cached, new = result.step
+    cost, geometry = model_info["step_cost"], model_info["geometry"]
+    # A state is read and written, and a token's rows are read or written.
+    cache = (cached + new) * geometry["token_bytes"] + 2 * geometry["state_bytes"]
+    weights = cost["weight_bytes"] + result.experts_per_layer * cost["expert_bytes"]
+    flops = sequences * new * (cost["token_flops"] + (cached + new / 2) * cost["pair_flops"])
+    return float(max((weights + sequences * cache) / H200_BYTES_PER_MS, flops / H200_FLOPS_PER_MS))
 
 
 def line(work: str, *cells: str) -> str:
@@ -54,18 +50,28 @@ def line(work: str, *cells: str) -> str:
 
 
 HEADING = line(
-    "Work", "ms", "experts", "busy", "baseline", "experts", "speed-up", "of floor", "target"
+    "Work",
+    "ms",
+    "experts",
+    "busy",
+    "baseline",
+    "experts",
+    "speed-up",
+    "floor",
+    "of floor",
+    "target",
 )
 
 
-def row(result: Result, marks: Marks | None, baseline: Json) -> str:
+def row(result: Result, floor: float | None, target: Target | None, baseline: Json) -> str:
     cells = [f"{result.ms:.2f}", f"{result.experts_per_layer:.1f}", f"{result.device_busy:.1%}"]
     if baseline:
         cells += [f"{baseline['ms']:.2f}", f"{baseline['experts_per_layer']:.1f}"]
         cells.append(f"{baseline['ms'] / result.ms:.2f}x")
     else:
         cells += ["-"] * 3
-    cells += [f"{marks.floor_ms / result.ms:.0%}", f"{marks.target_ms:g}"] if marks else ["-"] * 2
+    cells += [f"{floor:.2f}", f"{floor / result.ms:.0%}"] if floor else ["-"] * 2
+    cells.append(f"{target.ms:g}" if target else "-")
     notes = [f"{label}: {value:.0f}" for label, value in result.details.items()]
     notes += [f"VOID: {fault}" for fault in result.faults]
     return "\n  ".join([line(result.work, *cells), *notes])

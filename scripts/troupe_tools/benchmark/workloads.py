@@ -25,6 +25,9 @@ class Result:
     client_cpu: float | None = None
     faults: list[str] = field(default_factory=list)  # Any of these voids the figure.
     details: dict[str, float] = field(default_factory=dict)
+    step: tuple[int, int, int] | None = (
+        None  # Its sequences, and the cached and new tokens of each.
+    )
 
 
 def decode_name(sequences: int) -> str:
@@ -98,6 +101,7 @@ class Workloads:
             experts_per_layer=after["experts_per_layer"],
             device_busy=busy_us / 1e6 / (after["steps"] - before["steps"]) / seconds,
             client_cpu=cpu / (end - start),
+            step=(sequences, context, 1),
         )
         disturbed = any(after[key] != before[key] for key in ("prefill_tokens", "preemptions"))
         if disturbed or not before["running"] == after["running"] == sequences:
@@ -132,4 +136,5 @@ class Workloads:
             experts_per_layer=after["experts_per_layer"],
             device_busy=median(busy[1:]),
             faults=faults + self.logprob_faults(ids),
+            step=(1, cached, new),
         )
