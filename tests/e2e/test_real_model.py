@@ -1,35 +1,28 @@
-"""SmolLM2's released weights, from the hub: numerics, a conversation, memory, and GSM8K."""
+"""SmolLM2's released weights, from the hub: numerics, a conversation, memory and accuracy."""
 
-import math
 import re
-import time
-from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
 from support.load import Growth
-from support.servers import DEVICE, assert_clean
-from troupe_tools import ROOT, evaluate, numerics
+from support.servers import DEVICE, assert_clean, skipping_without_the_hub
+from troupe_tools import numerics
+from troupe_tools.evaluate import evaluate, lookup_task
 from troupe_tools.models import harsh
-from troupe_tools.server import StartError
+from troupe_tools.server import server_binary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECORD = harsh.record_path(Path(MODEL).name)
 WEIGHT_BYTES = 269_060_552
-GSM8K = ROOT.parent / "shared/data/gsm8k-test.jsonl"
+PARALLEL = 25
+LEAST_ACCURACY = 0.5  # The model finds about six facts in ten; a guess finds none.
+long_on_a_cpu = pytest.mark.soak if DEVICE == "cpu" else lambda test: test
 
 
 def start(start_server, *flags, **options):
-    try:
+    with skipping_without_the_hub():
         return start_server(*flags, model=MODEL, **options)
-    except StartError as failure:
-        causes = ("cannot be reached", "status", "HF_HUB_OFFLINE")
-        reason = str(failure).partition("\n")[2]  # The first line gives the exit status.
-        if not any(cause in reason for cause in causes):
-            raise
-        pytest.skip(f"{MODEL} cannot be downloaded")
 
 
 def assert_holds(*verdicts):
@@ -77,50 +70,37 @@ def test_memory_is_little_more_than_weights_and_pool(launch):
     assert peak <= 1.2 * needed
 
 
-@pytest.mark.soak
+@long_on_a_cpu
 def test_every_check_in_a_small_pool(launch):
     server = start(launch, pool="128MiB")
     checker = numerics.Checker(server, RECORD)
     assert_holds(*(verdict for check in numerics.CHECKS for verdict in checker.run(check)))
 
 
-def answer_all(server, task):
-    """Each reply's tokens with their log-probabilities, and the number of right replies."""
-
-    def answer(question):
-        sampling = {"temperature": 0, "max_new_tokens": 256, "stop": ["Question"]}
-        body = {"text": question[0], "sampling_params": sampling, "return_logprob": True}
-        reply = server.post("/generate", body)
-        right = task.answer_in(reply["text"]) == task.answer_in(question[1])
-        return reply["meta_info"]["output_token_logprobs"], right
-
-    server.timeout = 3600
-    began = time.monotonic()
-    with ThreadPoolExecutor(16) as pool:
-        replies, verdicts = zip(*pool.map(answer, task.questions), strict=True)
-    print(f"{sum(verdicts)} of {len(verdicts)} right, in {time.monotonic() - began:.0f} s")
-    return replies, sum(verdicts)
+def test_facts_are_found_behind_a_cached_prefix(serve):
+    score = evaluate(start(serve), lookup_task(25), PARALLEL)
+    assert score.hit_rate > 0.9
+    assert score.accuracy >= LEAST_ACCURACY
 
 
-@pytest.mark.soak
-@pytest.mark.skipif(not GSM8K.exists(), reason=f"there is no {GSM8K}")
-def test_gsm8k_with_and_without_the_cache(launch):
-    task = evaluate.gsm8k_task(GSM8K, 200)
-    cached = start(launch, pool="512MiB")
+def test_facts_are_not_found_in_wrong_pages(launch):
+    binary = server_binary().with_name("troupe_mistranslating")
+    if not binary.exists():
+        pytest.skip(f"{binary.name} is not built")
+    score = evaluate(start(launch, binary=binary), lookup_task(25), PARALLEL)
+    assert score.accuracy < LEAST_ACCURACY / 2
+
+
+@long_on_a_cpu
+def test_accuracy_is_the_same_with_and_without_the_cache(launch):
+    task = lookup_task(200)
+    cached = start(launch, pool="64MiB")
     growth = Growth(cached)
-    warm, warm_right = answer_all(cached, task)
+    warm = evaluate(cached, task, PARALLEL)
     assert growth["evicted_pages"] > 0
-    plain = start(launch, "--disable-radix-cache", "--disable-cuda-graph", pool="512MiB")
-    cold, cold_right = answer_all(plain, task)
-    assert abs(warm_right - cold_right) <= 2 * math.sqrt(warm_right + cold_right)
-
-    # Rounding can tip a greedy choice, so two replies are compared for as long as they agree.
-    errors = [
-        abs(ours[0] - theirs[0])
-        for pair in zip(warm, cold, strict=True)
-        for ours, theirs in takewhile(
-            lambda both: both[0][1] == both[1][1], zip(*pair, strict=False)
-        )
-    ]
-    assert len(errors) > sum(map(len, cold)) / 4
-    assert_holds(numerics.Checker(plain, RECORD).within(errors, 1.5))
+    plain = start(launch, "--disable-radix-cache", "--disable-cuda-graph")
+    cold = evaluate(plain, task, PARALLEL)
+    print(warm, cold, sep="\n")
+    assert min(warm.accuracy, cold.accuracy) >= LEAST_ACCURACY
+    # Rounding can tip the greedy choice where the model hesitates.
+    assert abs(warm.accuracy - cold.accuracy) <= 0.03 + 1e-9
