@@ -2,9 +2,9 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "fakes.hpp"
 #include "troupe/server/service/compute.hpp"
 #include "troupe/server/service/dispatcher.hpp"
-#include "troupe/tests/server/fakes.hpp"
 
 namespace troupe::server {
 namespace {

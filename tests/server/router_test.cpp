@@ -2,7 +2,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "troupe/tests/server/fakes.hpp"
+#include "fakes.hpp"
 
 namespace troupe::server {
 namespace {
