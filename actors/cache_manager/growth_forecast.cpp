@@ -41,10 +41,13 @@ std::int32_t reply_lengths::remaining(const tracked_sequence& sequence) const {
     // spread. The place past the last stands for a reply that is longer than any so far.
     const auto longer = std::ranges::upper_bound(sorted_, std::max(length, spec.min_tokens));
     constexpr std::uint64_t golden_ratio = 0x9E3779B97F4A7C15;
-    const auto quantile = static_cast<std::int64_t>(sequence.id.value() * golden_ratio >> 48U);
+    const auto own = static_cast<std::int64_t>(sequence.id.value() * golden_ratio >> 48U);
+    // A waiting sequence counts as long, or those that drew a short reply would always get in.
+    const auto quantile = sequence.running ? own : std::max<std::int64_t>(own, 3 << 14);
     const auto drawn = longer + (sorted_.end() - longer + 1) * quantile / (1 << 16);
+    // Short replies are the first to end and be known, so none counts as about to end.
     expected = drawn != sorted_.end() && *drawn != cut_off
-                   ? *drawn - length
+                   ? std::max(*drawn - length, length / 4)
                    : std::max({length, unknown_tokens, spec.min_tokens - length});
   }
   return std::max(std::min({expected, std::max(horizon_, length), spec.max_tokens - length}), 0);

@@ -125,11 +125,13 @@ void scheduler::claim_memory(const step_planned& planned) {
     }
     tried.push_back(&refused.tenant());
     scheduled_sequence* victim = find_memory_victim(refused);
-    // Those that passed it have had a turn's time to finish.
+    // Those that passed it have had a turn's time to finish. One that has outgrown it stays, since
+    // more would be computed again than is gained.
     if (victim == nullptr && is_first && planned.passing_closed &&
         (&refused == earlier || next_step_ >= last_admission_ + turn_steps)) {
-      const auto passer = std::find_if(running_.rbegin(), running_.rend(),
-                                       [](const auto* one) { return one->passed; });
+      const auto passer = std::find_if(running_.rbegin(), running_.rend(), [&](const auto* one) {
+        return one->passed && memory_of(*one) <= memory_of(refused);
+      });
       victim = passer == running_.rend() ? nullptr : *passer;
     }
     if (victim != nullptr) {

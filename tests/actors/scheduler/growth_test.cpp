@@ -59,9 +59,9 @@ void check_load(cache_geometry geometry, std::optional<std::int32_t> max_tokens,
   BOOST_TEST_MESSAGE("state " << geometry.state_bytes << ", max_tokens " << max_tokens.value_or(0)
                               << ", spread " << static_cast<int>(shape) << ": "
                               << 100 * twice / needed << "% twice, " << at_once << " at once");
-  // Exponential lengths cannot be guessed, and one such reply may take most of this pool.
+  BOOST_TEST(10 * twice <= needed);
+  // One reply of exponential length may take most of this pool.
   const bool is_erratic = shape == spread::exponential;
-  BOOST_TEST(100 * twice <= (is_erratic && max_tokens ? 20 : 10) * needed);
   // With equal lengths, reserving each whole length in advance would run a third of them at once.
   BOOST_TEST(at_once >= (is_erratic ? 0.6 : 0.8) * clients / 3);
 }
