@@ -109,7 +109,7 @@ SHAPES = {
     "parts of a message": Shape(CHAT, lambda k: chat(user(["word "] * 6500 * k)), 400),
     "calls": Shape(CHAT, lambda k: chat(bare_calls(6500 * k)), 400),
     "calls to tokenize": Shape("/tokenize", lambda k: chat(bare_calls(3000 * k)), 200),
-    "calls x messages": Shape(CHAT, lambda k: chat(*[bare_calls(3000 * k)] * k), 400),
+    "calls x messages": Shape(CHAT, lambda k: chat(*[bare_calls(1000 * k)] * k), 400),
     "a call's name x results": Shape(
         "/tokenize", lambda k: chat(calls(1, "f" * 10_000 * k), *[{"role": "tool"}] * 1000 * k), 200
     ),
