@@ -29,14 +29,8 @@ __device__ inline Storage& shared_storage() {
   return *reinterpret_cast<Storage*>(aligned_shared_bytes);
 }
 
-/// The inverse of `load_tiles`: lane l gives the address of row l % 8 of tile l / 8.
-__device__ inline void store_tiles(void* row, const std::uint32_t (&tiles)[4]) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-      "r"(tiles[0]), "r"(tiles[1]), "r"(tiles[2]), "r"(tiles[3])
-      : "memory");
-}
-
+/// The inverse of `load_tiles`, with each tile transposed: lane l gives the address of row l % 8 of
+/// tile l / 8.
 __device__ inline void store_tiles_transposed(void* row, const std::uint32_t (&tiles)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),

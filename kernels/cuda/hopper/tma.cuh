@@ -46,31 +46,4 @@ __device__ inline void load_bytes(void* to, const void* from, int bytes, mbarrie
       : "memory");
 }
 
-/// Stores the panel `from`, whose writers have called `fence_async_proxy()` and synchronised.
-__device__ inline void store_box(const CUtensorMap& map, const void* from, int column, int row) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
-      "r"(shared_address(from)), "r"(column), "r"(row)
-      : "memory");
-}
-
-__device__ inline void store_box(const CUtensorMap& map, const void* from, int column, int row,
-                                 int plane) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
-      "r"(shared_address(from)), "r"(column), "r"(row), "r"(plane)
-      : "memory");
-}
-
-__device__ inline void commit_stores() {
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-/// Waits until all but `Pending` of this thread's committed groups have read their shared memory,
-/// which must happen before it is reused and before the block ends.
-template <int Pending>
-__device__ inline void await_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
-}
-
 }  // namespace troupe::kernels::cuda::hopper
