@@ -3,8 +3,7 @@
 #include <vector>
 
 #include "troupe/actors/cache_manager/cache_manager_actor.hpp"
-#include "troupe/actors/engine/context_length.hpp"
-#include "troupe/actors/engine/settle_device.hpp"
+#include "troupe/actors/engine/model_check.hpp"
 #include "troupe/actors/engine/spawn.hpp"
 #include "troupe/actors/engine/supervisor_actor.hpp"
 #include "troupe/actors/scheduler/scheduler_actor.hpp"
@@ -93,7 +92,7 @@ private:
       // prompts.
       options_.chunked_prefill_size = std::max(cpu_step_tokens, 2 * options_.max_running_requests);
     }
-    engine::wanted_context_length(options_, model);
+    wanted_context_length(options_, model);
 
     auto& system = self_->home_system();
     cache_manager_ = watch(spawn_cache_manager(system, options_));

@@ -8,9 +8,9 @@
 #include <caf/openssl/remote_actor.hpp>
 #include <unistd.h>
 
-#include "troupe/actors/engine/build_id.hpp"
 #include "troupe/actors/engine/tls.hpp"
-#include "troupe/actors/worker/weights/fingerprint.hpp"
+#include "troupe/actors/engine/worker_processes.hpp"
+#include "troupe/actors/worker/weights/model_files.hpp"
 #include "troupe/actors/worker/worker_actor.hpp"
 #include "troupe/config/support/log.hpp"
 
@@ -87,6 +87,17 @@ void enable_links(caf::actor_system_config& config, const tls_files& tls, bool b
   compat::decode_in_network_thread(config);
 }
 
+void enable_worker_processes(caf::actor_system_config& config, engine_options& options) {
+  if (!options.has_worker_processes()) {
+    return;
+  }
+  auto& tls = options.tls;
+  if (options.remote_workers == 0 && (tls.certificate + tls.key + tls.authority).empty()) {
+    tls = engine::make_throwaway_credentials();
+  }
+  enable_links(config, tls, /*between_hosts=*/options.remote_workers > 0);
+}
+
 void work_for_engine(caf::actor_system& system, const engine_address& address,
                      const worker_site& site, std::optional<std::int32_t> rank) {
   const auto group =
@@ -100,7 +111,7 @@ void work_for_engine(caf::actor_system& system, const engine_address& address,
                               address.host, address.port, to_string(group.error())));
   }
   // The engine's own children read the engine's own folder.
-  const join_group offer{.build = engine::build_id(),
+  const join_group offer{.build = build_id(),
                          .weights = rank ? "" : worker::fingerprint_of(site.model_path),
                          .name = name_of_this_process(),
                          .rank = rank};

@@ -1,4 +1,4 @@
-// A worker process's side of its link to an engine.
+// The link between an engine and a worker process, and how the worker joins over it.
 #pragma once
 
 #include <optional>
@@ -8,6 +8,10 @@
 #include "troupe/protocol/type_ids.hpp"
 
 namespace troupe {
+
+/// The version and a hash of all sources that an engine and its workers must agree on.
+/// WriteBuildId.cmake defines it.
+const char* build_id();
 
 /// Prepares an actor system for links of mutual TLS. Links `between_hosts` are given up after a
 /// minute of silence. Others never are, since CAF cannot tell a silent peer from a suspension of

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <deque>
 #include <map>
-#include <variant>
 #include <vector>
 
 #include "troupe/config/engine_options.hpp"

@@ -1,10 +1,10 @@
 #include "troupe/actors/engine/supervisor_actor.hpp"
 
-#include "troupe/actors/engine/context_length.hpp"
+#include "troupe/actors/engine/model_check.hpp"
 #include "troupe/actors/engine/model_watch.hpp"
 #include "troupe/actors/engine/supervisor.hpp"
 #include "troupe/actors/engine/worker_group.hpp"
-#include "troupe/actors/worker/weights/fingerprint.hpp"
+#include "troupe/actors/worker/weights/model_files.hpp"
 #include "troupe/config/support/byte_size.hpp"
 #include "troupe/config/support/log.hpp"
 
@@ -12,6 +12,45 @@ namespace troupe::engine {
 namespace {
 
 using kind = event::kind;
+
+std::string describe(const pool_opened& pool) {
+  return fmt::format("a pool of {} holds a sequence of {} tokens",
+                     format_byte_size(pool.pool_bytes), pool.max_sequence_tokens);
+}
+
+/// The length that is served. A default shrinks to what the pool holds; one that was asked for and
+/// does not fit throws.
+std::int32_t served_context_length(const engine_options& options, const model_config& model,
+                                   const pool_opened& pool) {
+  const auto wanted = wanted_context_length(options, model);
+  if (wanted <= pool.max_sequence_tokens) {
+    return wanted;
+  }
+  const auto limit = describe(pool);
+  if (options.context_length) {
+    throw failure(
+        errc::invalid_options,
+        fmt::format("context-length is {}, but {}; lower it or raise cache-memory", wanted, limit));
+  }
+  log::info("the context length is {} instead of the model's {}: {}", pool.max_sequence_tokens,
+            wanted, limit);
+  return pool.max_sequence_tokens;
+}
+
+/// The length that a later pool holds, up to that of the first. Throws if that is too little for
+/// an ordinary chat.
+std::int32_t context_length_after_restart(std::int32_t first_length, const pool_opened& pool) {
+  constexpr std::int32_t ordinary_chat_tokens = 2048;
+  if (first_length <= pool.max_sequence_tokens) {
+    return first_length;
+  }
+  if (pool.max_sequence_tokens < std::min(first_length, ordinary_chat_tokens)) {
+    throw failure(errc::out_of_memory, "too little memory is free: " + describe(pool));
+  }
+  log::warning("the context length is {} instead of {} until the next restart: {}",
+               pool.max_sequence_tokens, first_length, describe(pool));
+  return pool.max_sequence_tokens;
+}
 
 class supervisor_shell {
 public:

@@ -5,8 +5,8 @@
 #include <caf/io/middleman.hpp>
 #include <caf/openssl/publish.hpp>
 
-#include "troupe/actors/engine/build_id.hpp"
 #include "troupe/actors/engine/child_process.hpp"
+#include "troupe/actors/engine/joining.hpp"
 #include "troupe/actors/engine/rank_plan.hpp"
 #include "troupe/actors/worker/worker_actor.hpp"
 #include "troupe/config/support/log.hpp"

@@ -1,4 +1,4 @@
-# A script: writes OUTPUT, which defines troupe::engine::build_id() from VERSION and SOURCES.
+# A script: writes OUTPUT, which defines troupe::build_id() from VERSION and SOURCES.
 set(hashes "")
 foreach(source IN LISTS SOURCES)
   file(SHA256 "${source}" hash)
@@ -6,6 +6,5 @@ foreach(source IN LISTS SOURCES)
 endforeach()
 string(SHA256 hash "${hashes}")
 string(SUBSTRING ${hash} 0 12 hash)
-file(WRITE "${OUTPUT}" "#include \"troupe/actors/engine/build_id.hpp\"
-const char* troupe::engine::build_id() { return \"${VERSION}+${hash}\"; }
-")
+file(WRITE "${OUTPUT}"
+     "namespace troupe { const char* build_id() { return \"${VERSION}+${hash}\"; } }\n")

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "troupe/actors/engine/joining.hpp"
-#include "troupe/actors/engine/settle_device.hpp"
+#include "troupe/actors/engine/model_check.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/config/support/standard_error.hpp"
 

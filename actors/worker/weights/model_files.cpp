@@ -1,6 +1,8 @@
 #include "troupe/actors/worker/weights/model_files.hpp"
 
 #include <cstdio>
+#include <fstream>
+#include <iterator>
 #include <set>
 
 #include <fmt/core.h>
@@ -8,6 +10,7 @@
 #include <unistd.h>
 
 #include "troupe/config/support/json_file.hpp"
+#include "troupe/kernels/random.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::worker {
@@ -100,6 +103,26 @@ void model_files::release(std::string_view bytes) {
   const auto page_size = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
   const auto into_page = reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size;
   madvise(const_cast<char*>(bytes.data()) - into_page, bytes.size() + into_page, MADV_DONTNEED);
+}
+
+std::string fingerprint_of(const std::filesystem::path& folder) {
+  std::uint64_t hash = 0;
+  const auto add = [&](std::string_view bytes) { hash = kernels::hash_bytes(hash, bytes); };
+  std::ifstream config(folder / "config.json");
+  add(std::string(std::istream_iterator<char>(config), {}));  // Without its white space.
+
+  if (model_files::exist_in(folder)) {
+    constexpr std::size_t sample_bytes = 256;
+    const model_files files(folder);
+    for (const auto& [name, tensor] : files.tensors()) {
+      add(fmt::format("{} {} {}", name, tensor.dtype, tensor.bytes.size()));
+      const auto last = tensor.bytes.size() - std::min(tensor.bytes.size(), sample_bytes);
+      for (const auto offset : {std::size_t{0}, last / 2, last}) {
+        add(tensor.bytes.substr(offset, sample_bytes));
+      }
+    }
+  }
+  return fmt::format("{:016x}", hash);
 }
 
 }  // namespace troupe::worker
