@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "troupe/actors/tokenizer/chat/origins.hpp"
 #include "troupe/actors/tokenizer/chat/reply_parser.hpp"
-#include "troupe/actors/tokenizer/jinja/traced_text.hpp"
 #include "troupe/actors/tokenizer/text/vocabulary.hpp"
 #include "troupe/protocol/inner/encoding.hpp"
 
@@ -37,8 +37,9 @@ public:
   virtual std::unique_ptr<reply_parser> make_parser(const reply_rules& rules) const = 0;
 };
 
-/// The format that a template writes, with this vocabulary. Null if it is none that we know.
-std::unique_ptr<const call_format> find_call_format(std::string_view template_source,
-                                                    const vocabulary& words);
+/// Throws `failure` if the vocabulary lacks one of its markers.
+std::unique_ptr<const call_format> make_kimi_format(const vocabulary& words);
+std::unique_ptr<const call_format> make_qwen_format(marker_pair call);
+std::unique_ptr<const call_format> make_llama_format(token_id python_tag);
 
 }  // namespace troupe::tokenizer

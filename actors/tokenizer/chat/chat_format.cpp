@@ -24,6 +24,26 @@ jinja::compiled_template compile(std::string_view source) {
   }
 }
 
+/// The format that a template writes, with this vocabulary. Null if it is none that we know.
+std::unique_ptr<const call_format> find_call_format(std::string_view template_source,
+                                                    const vocabulary& words) {
+  const auto writes = [&](std::string_view part) {
+    return template_source.find(part) != std::string_view::npos;
+  };
+  if (writes("<|tool_call_argument_begin|>")) {
+    return make_kimi_format(words);
+  }
+  if (writes("<tool_call>")) {
+    const auto begin = words.find_marker("<tool_call>");
+    const auto end = words.find_marker("</tool_call>");
+    return begin && end && writes("<parameter=") ? make_qwen_format({*begin, *end}) : nullptr;
+  }
+  const auto python_tag = words.find_marker("<|python_tag|>");
+  return python_tag && writes(R"({"name": ")") && writes(R"("parameters": )")
+             ? make_llama_format(*python_tag)
+             : nullptr;
+}
+
 std::optional<marker_pair> find_think_markers(std::string_view source, const vocabulary& words) {
   const auto begin = words.find_marker(think_begin);
   const auto end = words.find_marker(think_end);

@@ -1,7 +1,6 @@
 // The tools that a chat offers to the model.
 #pragma once
 
-#include <string>
 #include <string_view>
 #include <vector>
 
