@@ -9,7 +9,6 @@
 #include <simdjson.h>
 
 #include "troupe/config/support/json_syntax.hpp"
-#include "troupe/config/support/python_json.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::json {

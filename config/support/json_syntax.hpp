@@ -1,4 +1,5 @@
-// Finds the place of a syntax error, which simdjson does not report.
+// What simdjson lacks: the place of a syntax error, and the integers beyond 64 bits that Python
+// writes, as do models that learnt from it.
 #pragma once
 
 #include <string>
@@ -8,5 +9,11 @@ namespace troupe::json {
 
 /// Such as "line 13: unexpected 'oops'". Empty if the syntax is right.
 std::string describe_syntax_error(std::string_view text);
+
+/// With integers beyond 64 bits as reals. transformers writes 10^30 in full for "no limit".
+std::string standard_json(std::string_view text);
+
+/// With integers beyond 64 bits as strings, for where each digit counts.
+std::string quote_long_integers(std::string_view text);
 
 }  // namespace troupe::json

@@ -2,7 +2,7 @@
 #include "troupe/config/families/model_spec.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/config/support/byte_size.hpp"
-#include "troupe/config/support/python_json.hpp"
+#include "troupe/config/support/json_syntax.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 #include "troupe/tests/support/model_copy.hpp"
 
@@ -66,9 +66,10 @@ BOOST_AUTO_TEST_CASE(transformers_own_names_are_read) {
 
 BOOST_AUTO_TEST_CASE(long_integers_become_reals_and_nothing_else_changes) {
   const std::string huge = "1000000000000000019884624838656";
-  BOOST_TEST(standard_json("[" + huge + ", -" + huge + "]") == "[" + huge + ".0, -" + huge + ".0]");
+  BOOST_TEST(json::standard_json("[" + huge + ", -" + huge + "]") ==
+             "[" + huge + ".0, -" + huge + ".0]");
   for (const auto& json : {R"(["\" )" + huge + "\"]", "[0." + huge + ", 1e-05, true, 4096]"}) {
-    BOOST_TEST(standard_json(json) == json);
+    BOOST_TEST(json::standard_json(json) == json);
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/config/support/python_json.hpp"
+#include "troupe/config/support/json_syntax.hpp"
 
 namespace troupe::tokenizer {
 namespace {
@@ -120,8 +120,9 @@ value template_variables::make_message(const chat_message& message, bool stays_o
 value template_variables::make_call(const tool_call& call, std::string_view native_id) {
   const bool is_kimis = conventions_.are_kimis();
   const auto arguments =
-      is_kimis ? client_text(call.arguments)
-               : json_.read(call.arguments.empty() ? "{}" : quote_long_integers(call.arguments));
+      is_kimis
+          ? client_text(call.arguments)
+          : json_.read(call.arguments.empty() ? "{}" : json::quote_long_integers(call.arguments));
   if (!is_kimis && !(arguments && arguments->is(jinja::kind::dict))) {
     throw failure(errc::invalid_request,
                   fmt::format("the arguments of a call in messages[{}] are not a JSON object",

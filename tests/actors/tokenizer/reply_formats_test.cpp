@@ -6,7 +6,7 @@
 
 #include "scripted_stream.hpp"
 #include "troupe/actors/tokenizer/jinja/notation.hpp"
-#include "troupe/config/support/python_json.hpp"
+#include "troupe/config/support/json_syntax.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {
@@ -69,9 +69,9 @@ std::string read(const std::string& reply, const chat_prompt& chat = without_thi
     stream.end(reason);
     summaries.push_back(stream.summary());
     for (const auto& made : stream.whole().tool_calls) {
-      BOOST_TEST(
-          (reason != finish_reason::stop || jinja::from_json(standard_json(made.arguments), 0)),
-          made.arguments);
+      BOOST_TEST((reason != finish_reason::stop ||
+                  jinja::from_json(json::standard_json(made.arguments), 0)),
+                 made.arguments);
     }
   }
   BOOST_TEST(summaries.front() == summaries.back(), reply);
