@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
 #include "troupe/protocol/error.hpp"
 #include "troupe/server/json/writer.hpp"

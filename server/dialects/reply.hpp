@@ -57,7 +57,6 @@ protected:
   virtual void write_stream_end(event_list& out) = 0;
   virtual std::string write_whole(const choice_deltas& finished) = 0;
 
-  std::size_t choice_count() const { return choices_.size(); }
   std::size_t prompt_index(std::size_t choice) const { return choice / samples_; }
   const generation_accepted& prompt_of(std::size_t choice) const {
     return prompts_.at(prompt_index(choice));

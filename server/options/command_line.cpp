@@ -15,7 +15,6 @@
 #include "troupe/protocol/error.hpp"
 #include "troupe/server/options/config_file.hpp"
 #include "troupe/server/options/flags.hpp"
-#include "troupe/server/options/foreign_flags.hpp"
 
 namespace troupe::server {
 namespace {

@@ -51,4 +51,9 @@ bool parse_switch(std::string_view text);
 /// Writes every option but the keys into the open object, with `_` for `-`.
 void write_public_options(json::writer& out, server_options options);
 
+/// SGLang's and vLLM's flags that have no counterpart here.
+/// A flag that only picks an implementation adds a line to `notes`. One that would change results
+/// or capacity is refused with the reason, unless its value says what Troupe does anyway.
+std::vector<flag> foreign_flags(std::vector<std::string>& notes);
+
 }  // namespace troupe::server

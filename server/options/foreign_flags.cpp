@@ -1,10 +1,9 @@
-#include "troupe/server/options/foreign_flags.hpp"
-
 #include <algorithm>
 
 #include <fmt/core.h>
 
 #include "troupe/protocol/error.hpp"
+#include "troupe/server/options/flags.hpp"
 
 namespace troupe::server {
 namespace {

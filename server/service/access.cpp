@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "troupe/server/json/reader.hpp"
+#include "troupe/config/support/json.hpp"
 
 namespace troupe::server {
 namespace {

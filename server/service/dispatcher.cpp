@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/server/json/reader.hpp"
+#include "troupe/config/support/json.hpp"
 
 namespace troupe::server {
 namespace {

@@ -1,7 +1,6 @@
 // One generation call, from the engine's first answer to the last byte of its reply.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>

@@ -3,7 +3,7 @@
 #include <iterator>
 #include <utility>
 
-#include "troupe/server/json/reader.hpp"
+#include "troupe/config/support/json.hpp"
 
 namespace troupe::server {
 namespace {

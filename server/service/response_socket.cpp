@@ -1,10 +1,12 @@
-#include "troupe/server/service/response_socket.hpp"
+// OpenAI's Responses WebSocket mode.
 
 #include <deque>
 #include <map>
 #include <utility>
 
 #include <fmt/core.h>
+
+#include "troupe/server/service/routes.hpp"
 
 namespace troupe::server {
 namespace {

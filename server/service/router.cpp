@@ -5,8 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "troupe/server/json/reader.hpp"
-#include "troupe/server/service/response_socket.hpp"
+#include "troupe/config/support/json.hpp"
 
 namespace troupe::server {
 namespace {

@@ -45,6 +45,14 @@ std::vector<route> generation_routes();
 std::vector<route> control_routes(const server_options& options);
 std::vector<route> report_routes(const server_options& options, std::string_view page);
 
+inline constexpr std::string_view responses_path = "/v1/responses";
+
+/// A socket's streams run side by side; within one, turns run in the order of their arrival.
+/// `identity` names this socket alone. `waiting_turns` limits the turns that wait behind another.
+std::shared_ptr<socket_handler> serve_responses(message_socket& socket,
+                                                response_store::audience identity, services& server,
+                                                std::shared_ptr<shared_budget> waiting_turns);
+
 /// A callback that gives a reply to `then`, and an error to the client.
 template <class Reply, class Then>
 auto or_refuse(std::shared_ptr<exchange> client, Then then) {

@@ -1,7 +1,6 @@
 #include "troupe/server/transport/connection.hpp"
 
 #include <map>
-#include <utility>
 
 #include <fmt/core.h>
 

@@ -7,7 +7,6 @@
 #include "troupe/server/options/command_line.hpp"
 #include "troupe/server/options/config_file.hpp"
 #include "troupe/server/options/flags.hpp"
-#include "troupe/server/options/foreign_flags.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 
 namespace troupe::server {

@@ -5,7 +5,6 @@
 #include "troupe/server/dialects/fields.hpp"
 #include "troupe/server/dialects/openai/conversation.hpp"
 #include "troupe/server/dialects/openai/openai.hpp"
-#include "troupe/server/dialects/openai/responses_reply.hpp"
 
 namespace troupe::server {
 namespace {

@@ -44,4 +44,15 @@ socket_message parse_socket_message(std::string_view text, const parse_context& 
 
 std::string socket_error_event(const api_error& cause, std::string_view stream_id);
 
+struct response_description {
+  std::string id;
+  std::string stream_id;  ///< Repeated on each event, unless it is empty.
+  std::string settings;   ///< The request's fields that a response repeats, as JSON members.
+  bool generates = true;
+};
+
+/// The reply fills `result` as it ends.
+std::unique_ptr<reply> make_response_reply(response_description description,
+                                           std::shared_ptr<response_result> result);
+
 }  // namespace troupe::server

@@ -1,6 +1,8 @@
-#include "troupe/server/dialects/openai/responses_reply.hpp"
+// A response of /v1/responses: its items, and the events that announce them.
 
 #include <utility>
+
+#include "troupe/server/dialects/openai/responses.hpp"
 
 namespace troupe::server {
 namespace {

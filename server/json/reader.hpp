@@ -1,4 +1,0 @@
-// The server reads JSON as the engine does.
-#pragma once
-
-#include "troupe/config/support/json.hpp"
