@@ -20,6 +20,13 @@ struct parse_context {
   const model_info& model;
 };
 
+/// One item, or a list of them. The reply has the same shape.
+template <class Item>
+struct one_or_many {
+  std::vector<Item> items;
+  bool is_list = false;
+};
+
 struct generation_call {
   std::vector<generate_request> prompts;  ///< At least one, all with as many samples.
   std::vector<std::string> ids;           ///< For each prompt, its name for `/abort_request`.

@@ -139,7 +139,7 @@ sampling_params chat_sampling_defaults(const parse_context& context) {
                                                      : sampling_params{};
 }
 
-prompt_batch read_prompts(const json::value& field, const parse_context& context) {
+one_or_many<prompt> read_prompts(const json::value& field, const parse_context& context) {
   if (field && !field.is(json::kind::string) && !field.is(json::kind::array)) {
     field.refuse("must be a string, a list of token ids, or a list of either");
   }
@@ -147,9 +147,9 @@ prompt_batch read_prompts(const json::value& field, const parse_context& context
   if (!first.is(json::kind::string) && !first.is(json::kind::array)) {
     return {{read_prompt(field)}};
   }
-  prompt_batch batch{.is_list = true};
+  one_or_many<prompt> batch{.is_list = true};
   for (const auto& item : field.items(context.options.requests.max_batch_size)) {
-    batch.prompts.push_back(read_prompt(item));
+    batch.items.push_back(read_prompt(item));
   }
   return batch;
 }

@@ -31,12 +31,7 @@ generate_request read_sampling(const json::value& fields, const sampling_params&
 sampling_params chat_sampling_defaults(const parse_context& context);
 
 /// A text, a list of token ids, or a list of either.
-struct prompt_batch {
-  std::vector<prompt> prompts;
-  bool is_list = false;
-};
-
-prompt_batch read_prompts(const json::value& field, const parse_context& context);
+one_or_many<prompt> read_prompts(const json::value& field, const parse_context& context);
 
 /// One value for all of `count` prompts, or a list with one for each.
 std::vector<json::value> for_each_prompt(const json::value& field, std::size_t count);

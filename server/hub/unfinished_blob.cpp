@@ -6,7 +6,7 @@
 #include <system_error>
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -85,10 +85,8 @@ bool unfinished_blob::finish_as(const std::filesystem::path& target) {
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   unsigned digest_size = 0;
   TROUPE_ENSURE(EVP_DigestFinal_ex(hash_.get(), digest.data(), &digest_size) == 1);
-  std::string hash;
-  for (unsigned index = 0; index < digest_size; ++index) {
-    hash += fmt::format("{:02x}", digest[index]);
-  }
+  const auto hash =
+      fmt::format("{:02x}", fmt::join(digest.data(), digest.data() + digest_size, ""));
   if (size_ != expected_.size || hash != expected_.hash) {
     clear();
     return false;

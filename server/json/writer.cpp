@@ -40,16 +40,12 @@ void append_quoted(std::string& out, std::string_view text) {
   out.append(unwritten) += '"';
 }
 
-template <class Number>
-std::string shortest_text(Number number) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr};
-}
-
 /// Keeps a fraction or an exponent, so that typed clients read a float.
 template <class Real>
 std::string real_text(Real number) {
-  auto text = shortest_text(std::isfinite(number) ? number : Real{-9999});
+  std::array<char, 32> digits{};
+  const auto finite = std::isfinite(number) ? number : Real{-9999};
+  const std::string text(digits.begin(), std::to_chars(digits.begin(), digits.end(), finite).ptr);
   return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
 }
 
@@ -71,10 +67,6 @@ writer& writer::value(float number) {
 
 writer& writer::value(double number) {
   return raw(real_text(number));
-}
-
-writer& writer::integer(std::int64_t number) {
-  return raw(shortest_text(number));
 }
 
 writer& writer::raw(std::string_view text) {

@@ -28,7 +28,9 @@ public:
   /// JSON has no infinity: anything that is not finite becomes -9999.0, as with OpenAI.
   writer& value(float number);
   writer& value(double number);
-  writer& value(std::integral auto number) { return integer(static_cast<std::int64_t>(number)); }
+  writer& value(std::integral auto number) {
+    return raw(std::to_string(static_cast<std::int64_t>(number)));
+  }
   writer& null() { return raw("null"); }
   writer& string_or_null(std::string_view text) { return text.empty() ? null() : value(text); }
 
@@ -61,7 +63,6 @@ private:
   void separate();
   writer& open(char bracket);
   writer& close(char bracket);
-  writer& integer(std::int64_t number);
 
   std::string text_;
 };

@@ -28,7 +28,7 @@ public:
   virtual ~engine_client() = default;
 
   virtual void await_ready(reply_handler<model_info> then) = 0;
-  /// Calls back if the engine ends without having been asked to.
+  /// Calls back if the engine ends while the event loop still runs.
   virtual void watch(std::function<void(error)> on_stopped) = 0;
 
   /// Deltas follow an acceptance. Some may still arrive after the `generation` is destroyed.

@@ -53,21 +53,6 @@ private:
   std::shared_ptr<stream_order> order_;
 };
 
-class engine_watcher {
-public:
-  engine_watcher(stream_sink::pointer self, const engine_actor& engine,
-                 const std::function<void(const caf::error&)>& on_down) {
-    monitors_.watch(self, engine, on_down);
-  }
-
-  static stream_sink::behavior_type make_behavior() {
-    return {[](const generation_delta& /*none come*/) {}};
-  }
-
-private:
-  compat::monitors monitors_;
-};
-
 /// Ends an actor on destruction.
 class owned_actor final : public generation {
 public:
@@ -91,22 +76,16 @@ public:
   actor_client(engine_options options, event_loop& loop)
       : loop_(loop), config_(options), system_(config_), engine_(spawn_engine(system_, options)) {}
 
-  ~actor_client() override {
-    watcher_.reset();
-    caf::anon_send_exit(engine_, caf::exit_reason::user_shutdown);
-  }
+  ~actor_client() override { caf::anon_send_exit(engine_, caf::exit_reason::user_shutdown); }
 
   void await_ready(reply_handler<model_info> then) override {
     ask(troupe::await_ready{}, std::move(then));
   }
 
   void watch(std::function<void(error)> on_stopped) override {
-    const std::function<void(const caf::error&)> on_down = [&loop = loop_,
-                                                            on_stopped](const caf::error& reason) {
+    engine_->attach_functor([&loop = loop_, on_stopped](const caf::error& reason) {
       post_call(loop, on_stopped, from_caf_error(reason));
-    };
-    watcher_ = std::make_unique<owned_actor>(
-        compat::spawn<stream_sink, engine_watcher>(system_, engine_, on_down));
+    });
   }
 
   std::unique_ptr<generation> generate(generate_request request,
@@ -161,7 +140,6 @@ private:
   system_config config_;
   caf::actor_system system_;
   engine_actor engine_;
-  std::unique_ptr<owned_actor> watcher_;
 };
 
 }  // namespace

@@ -129,7 +129,7 @@ generation_call parse_completion(std::string_view body, const parse_context& con
 
   const bool add_special_tokens = request["add_special_tokens"].boolean_or(true);
   generation_call call;
-  for (auto& each : read_prompts(request["prompt"], context).prompts) {
+  for (auto& each : read_prompts(request["prompt"], context).items) {
     if (auto* text = std::get_if<text_prompt>(&each)) {
       text->add_special_tokens = add_special_tokens;
     }

@@ -3,18 +3,10 @@
 
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "troupe/server/dialects/call.hpp"
 
 namespace troupe::server {
-
-/// One item, or a list of them. The reply has the same shape.
-template <class Item>
-struct one_or_many {
-  std::vector<Item> items;
-  bool is_list = false;
-};
 
 one_or_many<tokenize_request> parse_tokenize(std::string_view body, const parse_context& context);
 std::string tokenize_reply(const one_or_many<tokenized>& results, const model_info& model);

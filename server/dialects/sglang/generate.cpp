@@ -239,7 +239,7 @@ generation_call parse_generate(std::string_view body, const parse_context& conte
   auto batch = read_prompts(source, context);
 
   generation_call call;
-  const auto parameters = for_each_prompt(request["sampling_params"], batch.prompts.size());
+  const auto parameters = for_each_prompt(request["sampling_params"], batch.items.size());
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     const bool is_shared = index > 0 && parameters[index].path() == parameters.front().path();
     auto asked =
@@ -249,8 +249,8 @@ generation_call parse_generate(std::string_view body, const parse_context& conte
     }
     call.prompts.push_back(std::move(asked));
   }
-  for (std::size_t index = 0; index < batch.prompts.size(); ++index) {
-    call.prompts[index].prompt = std::move(batch.prompts[index]);
+  for (std::size_t index = 0; index < batch.items.size(); ++index) {
+    call.prompts[index].prompt = std::move(batch.items[index]);
   }
   read_logprobs(request, call.prompts);
   read_identity(request, call);
