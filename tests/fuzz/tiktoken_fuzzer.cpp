@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fuzz_target.hpp"
-#include "troupe/actors/tokenizer/text/tiktoken.hpp"
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 #include "troupe/config/support/utf8.hpp"
 
 namespace troupe::fuzz {

@@ -2,7 +2,7 @@
 // Any tokenizer that is accepted must encode the text, and as plain text to ordinary tokens only.
 #include "fuzz_target.hpp"
 #include "troupe/actors/tokenizer/text/normal_form.hpp"
-#include "troupe/actors/tokenizer/text/tokenizer_json.hpp"
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 #include "troupe/config/support/utf8.hpp"
 
 namespace troupe::fuzz {

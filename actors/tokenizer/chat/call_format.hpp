@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "troupe/actors/tokenizer/chat/origins.hpp"
+#include "troupe/actors/tokenizer/chat/prompt_encoding.hpp"
 #include "troupe/actors/tokenizer/chat/reply_parser.hpp"
 #include "troupe/actors/tokenizer/text/vocabulary.hpp"
 #include "troupe/protocol/inner/encoding.hpp"
@@ -41,5 +41,9 @@ public:
 std::unique_ptr<const call_format> make_kimi_format(const vocabulary& words);
 std::unique_ptr<const call_format> make_qwen_format(marker_pair call);
 std::unique_ptr<const call_format> make_llama_format(token_id python_tag);
+
+/// `answer` reads what follows the reasoning. Null leaves that as text.
+std::unique_ptr<reply_parser> make_reasoning_parser(marker_pair think, bool is_open,
+                                                    std::unique_ptr<reply_parser> answer);
 
 }  // namespace troupe::tokenizer

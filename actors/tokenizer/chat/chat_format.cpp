@@ -6,8 +6,8 @@
 #include <fmt/core.h>
 
 #include "troupe/actors/tokenizer/chat/prompt_encoding.hpp"
-#include "troupe/actors/tokenizer/chat/reasoning_parser.hpp"
 #include "troupe/actors/tokenizer/chat/tool_declarations.hpp"
+#include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
 #include "troupe/actors/tokenizer/jinja/strings.hpp"
 
 namespace troupe::tokenizer {
@@ -242,8 +242,8 @@ std::unique_ptr<reply_parser> chat_format::make_parser(const reply_rules& rules)
   if (rules.reasoning == reasoning_start::never || !conventions_.think) {
     return answer;
   }
-  return std::make_unique<reasoning_parser>(
-      *conventions_.think, rules.reasoning == reasoning_start::open, std::move(answer));
+  return make_reasoning_parser(*conventions_.think, rules.reasoning == reasoning_start::open,
+                               std::move(answer));
 }
 
 }  // namespace troupe::tokenizer

@@ -5,10 +5,23 @@
 #include <span>
 #include <vector>
 
-#include "troupe/actors/tokenizer/chat/origins.hpp"
+#include "troupe/actors/tokenizer/jinja/traced_text.hpp"
 #include "troupe/actors/tokenizer/text/text_encoder.hpp"
 
 namespace troupe::tokenizer {
+
+// Who wrote the bytes of a rendered chat. Only those of the template can spell a marker.
+inline constexpr jinja::origin client_origin = 1;
+/// Of the text that marks where an open last message ends.
+inline constexpr jinja::origin open_end_origin = 2;
+/// This one and those above it each belong to one `generated_run`.
+inline constexpr jinja::origin first_run_origin = 3;
+
+/// Ordinary tokens that the model wrote one after another, which BPE might not make of their text.
+struct generated_run {
+  std::string text;
+  std::span<const token_id> tokens;
+};
 
 /// The ids are those of the plain text, with two exceptions. A name is a marker only if the
 /// template wrote all of it. And where the text before a marker ends with one of `runs`, that has

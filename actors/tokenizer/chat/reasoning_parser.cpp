@@ -1,87 +1,123 @@
-#include "troupe/actors/tokenizer/chat/reasoning_parser.hpp"
+// Takes what a model writes between `<think>` and `</think>` out of its reply.
+
+#include "troupe/actors/tokenizer/chat/call_format.hpp"
+#include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
 
 namespace troupe::tokenizer {
+namespace {
 
-reasoning_parser::reasoning_parser(marker_pair think, bool is_open,
-                                   std::unique_ptr<reply_parser> answer)
-    : think_(think), place_(is_open ? place::reasoning : place::start), answer_(std::move(answer)) {
-  reasoning_.trim_here();
-}
-
-bool reasoning_parser::is_marker(token_id token) const {
-  if (place_ == place::reasoning) {
-    return token == think_.end || (answer_ && answer_->opening_of(token));
+/// Reasoning comes once, at the start, and the white space around it is dropped. A tool call ends
+/// it too, since models forget to; a call's marker that the model only quotes does not.
+class reasoning_parser final : public reply_parser {
+public:
+  reasoning_parser(marker_pair think, bool is_open, std::unique_ptr<reply_parser> answer)
+      : think_(think),
+        place_(is_open ? place::reasoning : place::start),
+        answer_(std::move(answer)) {
+    reasoning_.trim_here();
   }
-  return (place_ == place::start && token == think_.begin) ||
-         (answer_ && answer_->is_marker(token));
-}
 
-void reasoning_parser::read_marker(token_id token, generation_delta& parts) {
-  settle_call(true, parts);
-  if (token == think_.begin) {
-    place_ = place::reasoning;
-  } else if (token == think_.end) {
-    place_ = place::before_answer;
-  } else if (const auto opening = answer_->opening_of(token); opening && is_reasoning()) {
-    call_ = possible_call{token, *opening, {}};
-    settle_call(false, parts);
-  } else {
+  bool is_marker(token_id token) const override {
+    if (place_ == place::reasoning) {
+      return token == think_.end || (answer_ && answer_->opening_of(token));
+    }
+    return (place_ == place::start && token == think_.begin) ||
+           (answer_ && answer_->is_marker(token));
+  }
+
+  bool is_reasoning() const override { return place_ == place::reasoning; }
+
+  void read_marker(token_id token, generation_delta& parts) override {
+    settle_call(true, parts);
+    if (token == think_.begin) {
+      place_ = place::reasoning;
+    } else if (token == think_.end) {
+      place_ = place::before_answer;
+    } else if (const auto opening = answer_->opening_of(token); opening && is_reasoning()) {
+      call_ = possible_call{token, *opening, {}};
+      settle_call(false, parts);
+    } else {
+      place_ = place::answer;
+      answer_->read_marker(token, parts);
+    }
+  }
+
+  void read_text(std::string_view text, generation_delta& parts) override {
+    if (call_) {
+      call_->text += text;
+      settle_call(false, parts);
+      return;
+    }
+    if (place_ == place::reasoning) {
+      add_reasoning(parts, reasoning_.push(text));
+      return;
+    }
+    text = place_ == place::before_answer ? trim_start(text) : text;
+    if (text.empty()) {
+      return;
+    }
     place_ = place::answer;
-    answer_->read_marker(token, parts);
+    if (answer_) {
+      answer_->read_text(text, parts);
+    } else {
+      add_text(parts, text);
+    }
   }
-}
 
-void reasoning_parser::read_text(std::string_view text, generation_delta& parts) {
-  if (call_) {
-    call_->text += text;
-    settle_call(false, parts);
-    return;
+  void read_end(generation_delta& parts) override {
+    settle_call(true, parts);
+    if (answer_) {
+      answer_->read_end(parts);
+    }
   }
-  if (place_ == place::reasoning) {
-    add_reasoning(parts, reasoning_.push(text));
-    return;
-  }
-  text = place_ == place::before_answer ? trim_start(text) : text;
-  if (text.empty()) {
-    return;
-  }
-  place_ = place::answer;
-  if (answer_) {
-    answer_->read_text(text, parts);
-  } else {
-    add_text(parts, text);
-  }
-}
 
-void reasoning_parser::read_end(generation_delta& parts) {
-  settle_call(true, parts);
-  if (answer_) {
-    answer_->read_end(parts);
+  void read_cut(generation_delta& parts) override {
+    settle_call(true, parts);
+    if (answer_) {
+      answer_->read_cut(parts);
+    }
   }
-}
 
-void reasoning_parser::read_cut(generation_delta& parts) {
-  settle_call(true, parts);
-  if (answer_) {
-    answer_->read_cut(parts);
-  }
-}
+private:
+  enum class place : std::uint8_t { start, reasoning, before_answer, answer };
 
-void reasoning_parser::settle_call(bool is_final, generation_delta& parts) {
-  if (!call_) {
-    return;
+  /// A marker in the reasoning, until what follows shows whether it starts a call.
+  struct possible_call {
+    token_id marker = 0;
+    call_opening opening;
+    std::string text;
+  };
+
+  /// Decides the possible call if it can, or if no more text will follow it.
+  void settle_call(bool is_final, generation_delta& parts) {
+    if (!call_) {
+      return;
+    }
+    const auto& [marker, opening, text] = *call_;
+    if (skip_layout(text).starts_with(opening.sequel)) {
+      place_ = place::answer;
+      answer_->read_marker(marker, parts);
+      answer_->read_text(text, parts);
+      call_.reset();
+    } else if (is_final || !opening.sequel.starts_with(skip_layout(text))) {
+      add_reasoning(parts, reasoning_.push(opening.marker));
+      add_reasoning(parts, reasoning_.push(text));
+      call_.reset();
+    }
   }
-  const auto& [marker, opening, text] = *call_;
-  if (skip_layout(text).starts_with(opening.sequel)) {
-    place_ = place::answer;
-    answer_->read_marker(marker, parts);
-    answer_->read_text(text, parts);
-    call_.reset();
-  } else if (is_final || !opening.sequel.starts_with(skip_layout(text))) {
-    add_reasoning(parts, reasoning_.push(opening.marker));
-    add_reasoning(parts, reasoning_.push(text));
-    call_.reset();
-  }
+
+  marker_pair think_;
+  place place_;
+  std::unique_ptr<reply_parser> answer_;
+  trimmed_stream reasoning_;
+  std::optional<possible_call> call_;
+};
+
+}  // namespace
+
+std::unique_ptr<reply_parser> make_reasoning_parser(marker_pair think, bool is_open,
+                                                    std::unique_ptr<reply_parser> answer) {
+  return std::make_unique<reasoning_parser>(think, is_open, std::move(answer));
 }
 
 }  // namespace troupe::tokenizer

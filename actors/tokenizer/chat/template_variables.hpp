@@ -9,7 +9,7 @@
 
 #include "troupe/actors/tokenizer/chat/call_format.hpp"
 #include "troupe/actors/tokenizer/chat/call_ids.hpp"
-#include "troupe/actors/tokenizer/chat/origins.hpp"
+#include "troupe/actors/tokenizer/chat/prompt_encoding.hpp"
 #include "troupe/actors/tokenizer/jinja/notation.hpp"
 
 namespace troupe::tokenizer {

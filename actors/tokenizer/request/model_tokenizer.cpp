@@ -6,8 +6,7 @@
 #include <fmt/core.h>
 
 #include "troupe/actors/tokenizer/request/validation.hpp"
-#include "troupe/actors/tokenizer/text/tiktoken.hpp"
-#include "troupe/actors/tokenizer/text/tokenizer_json.hpp"
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 #include "troupe/config/support/json_syntax.hpp"
 #include "troupe/config/support/text_file.hpp"
 

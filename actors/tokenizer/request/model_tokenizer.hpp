@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "troupe/actors/tokenizer/chat/chat_format.hpp"
-#include "troupe/actors/tokenizer/text/tokenizer_config.hpp"
 #include "troupe/config/engine_options.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/protocol/control.hpp"

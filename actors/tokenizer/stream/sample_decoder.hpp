@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <vector>
 
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
 #include "troupe/actors/tokenizer/stream/stop_filter.hpp"

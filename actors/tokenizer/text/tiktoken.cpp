@@ -1,5 +1,3 @@
-#include "troupe/actors/tokenizer/text/tiktoken.hpp"
-
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -7,6 +5,7 @@
 #include <fmt/core.h>
 #include <openssl/evp.h>
 
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::tokenizer {

@@ -1,7 +1,6 @@
-#include "troupe/actors/tokenizer/text/tokenizer_config.hpp"
-
 #include <utility>
 
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 #include "troupe/config/support/json.hpp"
 
 namespace troupe::tokenizer {

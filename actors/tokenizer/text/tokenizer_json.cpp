@@ -1,11 +1,10 @@
-#include "troupe/actors/tokenizer/text/tokenizer_json.hpp"
-
 #include <array>
 #include <optional>
 #include <utility>
 
 #include <fmt/core.h>
 
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 #include "troupe/config/support/json.hpp"
 #include "troupe/config/support/utf8.hpp"
 #include "troupe/protocol/error.hpp"

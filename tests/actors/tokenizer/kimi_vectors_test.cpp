@@ -9,7 +9,7 @@
 #include <simdjson.h>
 
 #include "fixtures.hpp"
-#include "troupe/actors/tokenizer/text/tiktoken.hpp"
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <boost/test/unit_test.hpp>
 
 #include "fixtures.hpp"
-#include "troupe/actors/tokenizer/text/tiktoken.hpp"
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 #include "troupe/config/support/utf8.hpp"
 #include "troupe/tests/support/model_copy.hpp"
 

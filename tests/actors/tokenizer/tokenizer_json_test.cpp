@@ -1,10 +1,9 @@
 // tests/e2e/test_text.py compares ids with those of the `tokenizers` package.
-#include "troupe/actors/tokenizer/text/tokenizer_json.hpp"
-
 #include <boost/test/unit_test.hpp>
 
 #include "fixtures.hpp"
 #include "troupe/actors/tokenizer/text/normal_form.hpp"
+#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {
