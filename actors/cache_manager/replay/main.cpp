@@ -6,7 +6,7 @@
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>
 
-#include "troupe/actors/cache_manager/replay/trace_replay.hpp"
+#include "troupe/actors/cache_manager/replay/trace.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/config/support/byte_size.hpp"
 

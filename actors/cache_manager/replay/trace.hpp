@@ -1,10 +1,12 @@
-// Request traces in Mooncake's format: a JSON object on each line, with `input_length` and
-// `hash_ids`, which name the prompt's blocks of tokens.
+// Reads and replays request traces in Mooncake's format: a JSON object on each line, with
+// `input_length` and `hash_ids`, which name the prompt's blocks of tokens.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <vector>
+
+#include "troupe/protocol/control.hpp"
 
 namespace troupe::cache {
 
@@ -24,5 +26,21 @@ struct trace {
 
 /// Reads a plain or gzip file. Throws `failure` naming the line at fault.
 trace read_trace(const std::filesystem::path& file, std::int32_t block_tokens);
+
+struct replay_result {
+  std::int64_t input_tokens = 0;
+  std::int64_t hit_tokens = 0;
+  std::int64_t too_long = 0;  ///< Requests that the pool cannot hold, which count as misses.
+  cache_stats cache;
+
+  double hit_rate() const {
+    return input_tokens == 0 ? 0
+                             : static_cast<double>(hit_tokens) / static_cast<double>(input_tokens);
+  }
+};
+
+/// Runs the requests one at a time through the server's cache and policy, without their outputs.
+/// Each has one hint, at the end of its blocks, in place of those that a real prompt's end gets.
+replay_result replay(const trace& requests, cache_geometry geometry, std::int64_t pool_bytes);
 
 }  // namespace troupe::cache

@@ -1,10 +1,9 @@
-#include "troupe/actors/cache_manager/replay/trace_replay.hpp"
-
 #include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <random>
 
+#include "troupe/actors/cache_manager/replay/trace.hpp"
 #include "troupe/tests/support/expect_failure.hpp"
 
 namespace troupe::cache {
