@@ -84,9 +84,9 @@ helper_pool::~helper_pool() {
   }
 }
 
-template <class Work, class Result>
-void helper_pool::submit(job_id id, const job_owner& owner, Work work,
-                         std::function<void(Result&)> done, on_failure failed) {
+template <class Result, class Work>
+void helper_pool::run(job_id id, const job_owner& owner, Work work,
+                      std::function<void(Result&)> done, on_failure failed) {
   const auto bytes = size_of(work);
   if (bytes <= max_inline_bytes) {
     Result result;
@@ -124,15 +124,10 @@ void helper_pool::submit(job_id id, const job_owner& owner, Work work,
   start_waiting_jobs(queue);
 }
 
-void helper_pool::run(job_id id, const job_owner& owner, encode_prompt work,
-                      std::function<void(encoded_prompt&)> done, on_failure failed) {
-  submit(id, owner, std::move(work), std::move(done), std::move(failed));
-}
-
-void helper_pool::run(job_id id, const job_owner& owner, detokenize_request work,
-                      std::function<void(detokenized&)> done, on_failure failed) {
-  submit(id, owner, std::move(work), std::move(done), std::move(failed));
-}
+template void helper_pool::run(job_id, const job_owner&, encode_prompt,
+                               std::function<void(encoded_prompt&)>, on_failure);
+template void helper_pool::run(job_id, const job_owner&, detokenize_request,
+                               std::function<void(detokenized&)>, on_failure);
 
 void helper_pool::cancel(job_id id) {
   if (jobs_.erase(id) == 0) {

@@ -41,10 +41,11 @@ public:
   helper_pool(const helper_pool&) = delete;
   ~helper_pool();
 
-  void run(job_id id, const job_owner& owner, encode_prompt work,
-           std::function<void(encoded_prompt&)> done, on_failure failed);
-  void run(job_id id, const job_owner& owner, detokenize_request work,
-           std::function<void(detokenized&)> done, on_failure failed);
+  /// Turns an `encode_prompt` into an `encoded_prompt`, or a `detokenize_request` into
+  /// `detokenized`.
+  template <class Result, class Work>
+  void run(job_id id, const job_owner& owner, Work work, std::function<void(Result&)> done,
+           on_failure failed);
 
   /// A job that has started runs on, and its result is dropped. An unknown id is ignored.
   void cancel(job_id id);
@@ -62,9 +63,6 @@ private:
     on_failure failed;
   };
 
-  template <class Work, class Result>
-  void submit(job_id id, const job_owner& owner, Work work, std::function<void(Result&)> done,
-              on_failure failed);
   void start_waiting_jobs(size_class& queue);
   /// Frees the helper. Returns the job, unless it was cancelled.
   std::map<job_id, job>::node_type retire(job_id id, size_class& queue, const helper_actor& helper);

@@ -96,7 +96,7 @@ private:
     const job_owner owner{request.tenant, request.group};
     admissions_.emplace(id, admission{std::move(request), sink, promise});
     requests_of(sink).insert(id);
-    helpers_.run(
+    helpers_.run<encoded_prompt>(
         id.value(), owner, std::move(work),
         [this, id](encoded_prompt& prompt) { submit(id, prompt); },
         [this, id](const error& cause) { refuse(id, cause); });
@@ -229,7 +229,7 @@ private:
 
   caf::typed_response_promise<tokenized> tokenize(tokenize_request request) {
     auto promise = self_->make_response_promise<tokenized>();
-    helpers_.run(
+    helpers_.run<encoded_prompt>(
         next_id_++, {request.tenant}, encode_prompt{std::move(request.prompt)},
         [promise](encoded_prompt& prompt) mutable {
           promise.deliver(tokenized{std::move(prompt.tokens)});
@@ -241,7 +241,7 @@ private:
   caf::typed_response_promise<detokenized> detokenize(detokenize_request request) {
     auto promise = self_->make_response_promise<detokenized>();
     const job_owner owner{request.tenant};
-    helpers_.run(
+    helpers_.run<detokenized>(
         next_id_++, owner, std::move(request),
         [promise](detokenized& text) mutable { promise.deliver(std::move(text)); },
         [promise](const error& cause) mutable { promise.deliver(to_caf_error(cause)); });

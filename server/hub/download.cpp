@@ -1,4 +1,4 @@
-#include "troupe/server/hub/download.hpp"
+// Brings files from the hub into the cache.
 
 #include <algorithm>
 #include <atomic>
@@ -11,6 +11,7 @@
 #include "troupe/config/support/byte_size.hpp"
 #include "troupe/config/support/log.hpp"
 #include "troupe/config/support/progress_bar.hpp"
+#include "troupe/server/hub/hub_cache.hpp"
 #include "troupe/server/hub/unfinished_blob.hpp"
 
 namespace troupe::server {

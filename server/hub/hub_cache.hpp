@@ -47,4 +47,17 @@ private:
   std::filesystem::path locks_;
 };
 
+struct download_job {
+  const hub_client& hub;
+  const hub_cache& cache;
+  std::string commit;
+  std::string label;  ///< For the log and the progress bar.
+  bool show_progress = false;
+};
+
+/// Brings files of one commit into the cache, several at a time, each from where an earlier try
+/// stopped. Those that the cache has are not fetched. Throws if there is too little space, or a
+/// file does not arrive whole.
+void download(const download_job& job, std::vector<hub_file> files);
+
 }  // namespace troupe::server

@@ -10,7 +10,7 @@
 #include "troupe/actors/engine/model_check.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/config/support/log.hpp"
-#include "troupe/server/hub/download.hpp"
+#include "troupe/server/hub/hub_cache.hpp"
 
 namespace troupe::server {
 namespace {

@@ -11,11 +11,6 @@
 namespace troupe::server {
 namespace {
 
-std::vector<double> token_bounds() {
-  return {100,  300,   500,   700,   1000,  1500,   2000,   3000,   5000,
-          8000, 12000, 20000, 35000, 66000, 132000, 300000, 600000, 1100000};
-}
-
 double share(std::int64_t part, std::int64_t whole) {
   return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
 }
@@ -170,25 +165,10 @@ void write_pool(exposition& out, const engine_stats& stats) {
 
 }  // namespace
 
-histogram::histogram(std::vector<double> upper_bounds)
-    : bounds(std::move(upper_bounds)), counts(bounds.size() + 1) {}
-
 void histogram::observe(double value, std::int64_t times) {
   counts[std::lower_bound(bounds.begin(), bounds.end(), value) - bounds.begin()] += times;
   sum += value * static_cast<double>(times);
 }
-
-request_metrics::request_metrics()
-    : first_token_seconds({0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 0.6, 0.8, 1,  2,
-                           4,    6,    8,    10,   20,   40,  60,  80,  100, 200, 400}),
-      between_tokens_seconds({0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.025,
-                              0.03,  0.035, 0.04,  0.06,  0.08, 0.1,   0.2,  0.4,
-                              0.6,   0.8,   1,     2,     4,    6,     8}),
-      request_seconds({0.1, 0.2, 0.4, 0.6, 0.8, 1,   2,   4,   6,    8,    10,
-                       20,  40,  60,  80,  100, 200, 400, 600, 1200, 1800, 2400}),
-      prompt_tokens(token_bounds()),
-      uncached_prompt_tokens(token_bounds()),
-      generated_tokens(token_bounds()) {}
 
 engine_load::engine_load(const engine_stats& current, const model_info& model,
                          double tokens_per_second)

@@ -13,12 +13,11 @@
 namespace troupe::server {
 
 struct histogram {
-  explicit histogram(std::vector<double> upper_bounds);
-
   void observe(double value, std::int64_t times = 1);
 
   std::vector<double> bounds;
-  std::vector<std::int64_t> counts;  ///< One for each bound, and one for all above.
+  /// One for each bound, and one for all above.
+  std::vector<std::int64_t> counts = std::vector<std::int64_t>(bounds.size() + 1);
   double sum = 0;
 };
 
@@ -30,17 +29,20 @@ struct request_metrics {
     std::int64_t generated_tokens = 0;
   };
 
-  request_metrics();
-
   std::array<totals, 2> by_streaming;
   std::int64_t cached_tokens = 0;
   std::int64_t aborted = 0;
-  histogram first_token_seconds;
-  histogram between_tokens_seconds;
-  histogram request_seconds;
-  histogram prompt_tokens;
-  histogram uncached_prompt_tokens;
-  histogram generated_tokens;
+  histogram first_token_seconds{{0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.2, 0.4, 0.6, 0.8, 1,  2,
+                                 4,    6,    8,    10,   20,   40,  60,  80,  100, 200, 400}};
+  histogram between_tokens_seconds{{0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.025,
+                                    0.03,  0.035, 0.04,  0.06,  0.08, 0.1,   0.2,  0.4,
+                                    0.6,   0.8,   1,     2,     4,    6,     8}};
+  histogram request_seconds{{0.1, 0.2, 0.4, 0.6, 0.8, 1,   2,   4,   6,    8,    10,
+                             20,  40,  60,  80,  100, 200, 400, 600, 1200, 1800, 2400}};
+  histogram prompt_tokens{{100, 300, 500, 700, 1000, 1500, 2000, 3000, 5000, 8000, 12000, 20000,
+                           35000, 66000, 132000, 300000, 600000, 1100000}};
+  histogram uncached_prompt_tokens{prompt_tokens.bounds};
+  histogram generated_tokens{prompt_tokens.bounds};
 };
 
 /// The engine's load in SGLang's terms, where memory is counted in tokens of KV.

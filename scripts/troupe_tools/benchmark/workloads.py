@@ -25,9 +25,8 @@ class Result:
     client_cpu: float | None = None
     faults: list[str] = field(default_factory=list)  # Any of these voids the figure.
     details: dict[str, float] = field(default_factory=dict)
-    step: tuple[int, int, int] | None = (
-        None  # Its sequences, and the cached and new tokens of each.
-    )
+    # Its sequences, and the cached and new tokens of each.
+    step: tuple[int, int, int] | None = None
 
 
 def decode_name(sequences: int) -> str:
