@@ -26,7 +26,8 @@ public:
         options_(std::move(options)),
         model_(std::move(model)),
         scheduler_(std::move(scheduler)),
-        helpers_(self, model_, options_.max_queued_requests) {}
+        helpers_(self, model_,
+                 std::int64_t{options_.max_running_requests} + options_.max_queued_requests) {}
 
   tokenizer_actor::behavior_type make_behavior() {
     self_->set_exit_handler([this](const caf::exit_msg& exit) {

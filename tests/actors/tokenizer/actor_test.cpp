@@ -204,22 +204,25 @@ BOOST_AUTO_TEST_CASE(huge_prompts_delay_no_other) {
 
 BOOST_AUTO_TEST_CASE(a_tenant_that_fills_its_queue_locks_out_no_other) {
   auto options = demo_options();
+  options.max_running_requests = 1;
   options.max_queued_requests = 1;
   caf::anon_send_exit(tokenizer, caf::exit_reason::user_shutdown);
   tokenizer =
       spawn_tokenizer(system, options, demo_config(), caf::actor_cast<scheduler_actor>(scheduler));
 
-  // Two run and one waits. The texts are made first, so that none is done before the last is sent.
-  std::vector texts(5, huge_text());
+  // Two run and two wait. The texts are made first, so that none is done before the last is sent.
+  std::vector texts(6, huge_text());
   const auto tokenize = [&](int index, const char* tenant) {
     return request(tokenize_request{std::move(texts[index]), tenant});
   };
   for (int index = 0; index < 3; ++index) {
     tokenize(index, "greedy");
   }
-  auto surplus = tokenize(3, "greedy");
-  auto other = tokenize(4, "other");
+  auto last = tokenize(3, "greedy");
+  auto surplus = tokenize(4, "greedy");
+  auto other = tokenize(5, "other");
   BOOST_TEST((error_of<tokenized>(surplus).code == errc::overloaded));
+  BOOST_TEST(!result_of<tokenized>(last).tokens.empty());
   BOOST_TEST(!result_of<tokenized>(other).tokens.empty());
 }
 
