@@ -71,6 +71,13 @@ std::optional<std::string_view> why_no_gpu() {
   if (status == driver_has_no_device && !has_gpu_device_files() && !has_gpu_on_bus()) {
     return "the NVIDIA driver finds no GPU";
   }
+  if (status == driver_has_no_device && visible != nullptr) {
+    throw failure(
+        errc::invalid_options,
+        fmt::format("CUDA finds no GPU that CUDA_VISIBLE_DEVICES={} names; correct it, or give "
+                    "--device cpu",
+                    visible));
+  }
   const char* meaning = nullptr;
   if (void* const describe = dlsym(driver, "cuGetErrorString")) {
     reinterpret_cast<int (*)(int, const char**)>(describe)(status, &meaning);

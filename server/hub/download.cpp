@@ -169,16 +169,20 @@ void download(const download_job& job, std::vector<hub_file> files) {
     return;
   }
   std::int64_t bytes = 0;
+  std::int64_t room = 0;
   for (const auto& file : files) {
     check_listing(file);
-    bytes += job.cache.missing_bytes(file);
+    const std::int64_t missing = job.cache.missing_bytes(file);
+    bytes += missing;
+    // What has arrived is held twice for a moment, while the download takes it over.
+    room += missing == 0 ? 0 : std::max(missing, file.size - missing);
   }
   job.cache.make_folders(job.commit);
   const auto folder = job.cache.snapshot(job.commit).string();
-  if (const auto free = job.cache.free_bytes(); free < bytes) {
+  if (const auto free = job.cache.free_bytes(); free < room) {
     throw failure(errc::invalid_options,
                   fmt::format("it needs {} more in {}, which has {} free; see --download-dir",
-                              format_byte_size(bytes), folder, format_byte_size(free)));
+                              format_byte_size(room), folder, format_byte_size(free)));
   }
   log::info("downloading {}: {} into {}", job.label, format_byte_size(bytes), folder);
   downloads(job, files, bytes).run();

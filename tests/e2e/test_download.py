@@ -156,6 +156,13 @@ def test_a_missing_model_and_a_full_disk_are_refused_before_any_weights(refusal,
     assert hub.storage_requests() == []
 
 
+def test_the_copy_of_a_begun_file_needs_room_too(refusal, hub, blob):
+    hub.listed_sizes[SHARD] = 2**43
+    with blob.with_suffix(".incomplete").open("wb") as begun:
+        begun.truncate(2**43 - 1000)  # Sparse.
+    assert re.search(r"needs 8(\.0)? TiB more", refusal())
+
+
 def test_dummy_weights_and_a_tokenizer_need_no_shards(start, hub):
     assert_serves(start("--tokenizer-path", MODEL, model=DEMO_MODEL))
     start("--load-format", "dummy")

@@ -55,6 +55,12 @@ def test_a_driver_without_a_gpu_gives_the_cpu_and_a_restart_keeps_it(launch, dri
 
 
 @needs_gpu
+def test_a_gpu_that_is_not_there_is_named(launch):
+    server = launch("--device", "auto", env={"CUDA_VISIBLE_DEVICES": "99"}, ready=False)
+    assert_refuses_gpu(server, "CUDA_VISIBLE_DEVICES=99")
+
+
+@needs_gpu
 def test_a_restart_never_falls_back_to_the_cpu(launch, driver, tmp_path):
     server = launch("--device", "auto", env=driver())
     driver(MISMATCH)
