@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "troupe/actors/worker/device_buffer.hpp"
 #include "troupe/actors/worker/decoder/block.hpp"
+#include "troupe/actors/worker/device_buffer.hpp"
 
 namespace troupe::worker {
 

@@ -11,11 +11,8 @@ using description = model_spec(const json_file& file, const json_file& text);
 description kimi_linear, llama, qwen3, qwen3_5;
 
 inline const std::map<std::string, description*> by_model_type{
-    {"kimi_linear", kimi_linear},
-    {"llama", llama},
-    {"qwen3", qwen3},
-    {"qwen3_5", qwen3_5},
-    {"qwen3_5_text", qwen3_5},
+    {"kimi_linear", kimi_linear}, {"llama", llama},          {"qwen3", qwen3},
+    {"qwen3_5", qwen3_5},         {"qwen3_5_text", qwen3_5},
 };
 
 }  // namespace troupe::families

@@ -139,6 +139,7 @@ build() {
 
 # Sets `cuda_options` for this machine's GPU, and `gpu_problem` if it has one that cannot be used.
 # `driver_is_broken` says whether the driver is to blame.
+# shellcheck disable=SC2034 # The scripts that source this file read them.
 choose_cuda_options() {
   local architecture nvcc
   driver_is_broken=false

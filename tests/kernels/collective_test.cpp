@@ -62,7 +62,8 @@ public:
     setenv("NCCL_HOSTID", shard.rank == 0 ? "first" : "second", 1);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
-    ranks = make_collective(*device, shard, [this](std::string own) { return exchange(own); });
+    ranks =
+        make_collective(*device, shard, [this](const std::string& own) { return exchange(own); });
   }
   gpu_rank(const gpu_rank&) = delete;
   gpu_rank& operator=(const gpu_rank&) = delete;
