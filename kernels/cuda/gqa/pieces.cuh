@@ -90,8 +90,8 @@ public:
     for (int distance = warp_size / 2; distance > 0; distance /= 2) {
       pages += __shfl_xor_sync(all_lanes, pages, distance);
     }
-    const long long share = ceil_div(pages, plan.most_parts);
-    share_ = max(static_cast<int>(min(share, 1LL << 30)), plan.sizes.least_pages);
+    const long long least = static_cast<long long>(plan.most_parts) * plan.sizes.least_pages;
+    all_pages_ = static_cast<int>(min(max(pages, least), 1LL << 30));
   }
 
   /// This block's piece or, counting strips, the first piece of its strip. False if it has none.
@@ -140,7 +140,7 @@ private:
 
   /// Rounds down, so that all parts together are at most `most_parts`.
   __device__ int pieces_in_strip(const paged_sequence& sequence) const {
-    return max(min(pages_for(sequence.context) / share_, most_siblings), 1);
+    return max(min(pages_for(sequence.context) * plan_.most_parts / all_pages_, most_siblings), 1);
   }
 
   /// The last strip comes first: it sees the most keys, and short ones should end the launch.
@@ -163,7 +163,7 @@ private:
   }
 
   const attention_plan& plan_;
-  int share_;  ///< In pages.
+  int all_pages_;  ///< Of all strips, or enough to give each part its `least_pages`.
 };
 
 /// Writes a quad's queries `query` and `query + 8`, as a result or as a part. All lanes call this.

@@ -14,6 +14,8 @@ namespace {
 constexpr int warps = 2 * bands;  // One for each band of each gate.
 constexpr int blocks_per_multiprocessor = 2;
 constexpr int most_sequences = 8;  // In one block.
+/// With one, a block's set-up leaves memory idle. With many, its last wave does.
+constexpr int usual_sequences = 3;
 constexpr int rows_per_warp = kda_head_size / warps;
 
 /// 128 channels, of which a lane takes four.
@@ -296,6 +298,9 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
     const token_vectors& token = memory.tokens[at];
     partial_reads& reads = memory.reads[at % 2];
     state.decay_and_read(token, reads);
+    if (at + 1 < count) {
+      prefetch_matrix(op.slots, next, head);
+    }
     __syncthreads();
     const float4 delta = __shfl_sync(all_lanes, betas, at) *
                          (token.qkv[2].lanes[lane] + -1.0F * sum_of_warps(reads.by_key));
@@ -317,10 +322,10 @@ void cuda_backend::kda_decode(const kda_decode_op& op) {
   if (op.out.empty()) {
     return;
   }
-  // As few waves of blocks as possible, and all of them full.
+  // Every wave of blocks is full.
   const int groups_per_wave =
       std::max(1, context_.multiprocessors() * kda::blocks_per_multiprocessor / op.weights.heads);
-  const int waves = ceil_div(op.out.rows, groups_per_wave * kda::most_sequences);
+  const int waves = ceil_div(op.out.rows, groups_per_wave * kda::usual_sequences);
   const dim3 blocks(op.weights.heads, std::min(op.out.rows, waves * groups_per_wave));
   const auto kernel = op.weights.rule == delta_rule::kimi ? kda::decode<delta_rule::kimi>
                                                           : kda::decode<delta_rule::gated>;
