@@ -76,6 +76,9 @@ struct engine_options {
   std::int32_t max_restarts = 10;       ///< One more within `restart_window` stops the engine.
   std::int32_t restart_window = 600;
 
+  /// What the matrices of an unquantised model are rounded to while they load.
+  troupe::quantization quantization = quantization::none;
+
   bool has_worker_processes() const { return tp_size > 1 || separate_worker || remote_workers > 0; }
   std::int32_t local_workers() const { return tp_size - remote_workers; }
   std::int32_t step_tokens() const { return chunked_prefill_size.value_or(gpu_step_tokens); }

@@ -67,17 +67,15 @@ model_config read_model_config(const std::filesystem::path& folder) {
   config.model_type = file.get<std::string>({"model_type"});
   // A model that also takes images keeps the fields of its text model apart.
   const json_file text(folder / "config.json", file.has("text_config") ? "text_config" : "");
-  for (const auto* part : {&file, &text}) {
-    if (part->has("quantization_config")) {
-      part->reject("quantization_config", "is set, but quantised weights are not supported");
-    }
-  }
-  config.spec = std::make_shared<model_spec>(family_of(config.model_type, file)(file, text));
+  auto spec = family_of(config.model_type, file)(file, text);
+  spec.tensors.quantization = read_quantization(folder, file, text);
+  config.spec = std::make_shared<model_spec>(std::move(spec));
   config.architectures =
       file.find<std::vector<std::string>>({"architectures"}).value_or(std::vector<std::string>{});
   config.vocab_size = config.spec->vocabulary;
   config.max_context =
-      text.get_between({"model_max_length", "max_position_embeddings"}, 2, 1 << 24);
+      std::max(text.get_between({"model_max_length", "max_position_embeddings"}, 2, 1 << 24),
+               config.spec->rotary.context);
   add_stop_tokens(file, config);
   add_stop_tokens(text, config);
 
@@ -87,6 +85,16 @@ model_config read_model_config(const std::filesystem::path& folder) {
     config.default_sampling = read_default_sampling(generation);
   }
   return config;
+}
+
+void check_quantization(const model_config& config, quantization wanted) {
+  for (const auto& scheme : config.spec->tensors.quantization.schemes) {
+    if (wanted == quantization::fp8 && !scheme.is_fp8()) {
+      throw failure(
+          errc::invalid_options,
+          "quantization is fp8, but the model's weights are INT4 already; leave the option out");
+    }
+  }
 }
 
 cache_geometry geometry_of(const model_config& config, std::int32_t tp_size) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "troupe/protocol/geometry.hpp"
+#include "troupe/protocol/option_values.hpp"
 #include "troupe/protocol/sampling.hpp"
 
 namespace troupe {
@@ -27,6 +28,9 @@ struct model_config {
 /// Reads a model's folder. Throws `failure` naming the file and the field that is missing,
 /// malformed or not supported.
 model_config read_model_config(const std::filesystem::path& folder);
+
+/// Throws `failure` if the weights cannot be quantised so while they load.
+void check_quantization(const model_config& config, quantization wanted);
 
 /// The cache's sizes on each of `tp_size` devices. Throws `failure` if they cannot divide the
 /// model.

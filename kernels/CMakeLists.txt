@@ -5,7 +5,7 @@ if(TROUPE_HAS_CUDA)
 else()
   set(cuda_sources without_cuda.cpp)
 endif()
-troupe_add_module(kernels SOURCES cpu/*.cpp ${cuda_sources}
+troupe_add_module(kernels SOURCES backend.cpp packing.cpp cpu/*.cpp ${cuda_sources}
                   PUBLIC troupe::messages PRIVATE Threads::Threads)
 # The vector helpers are always inlined, so the calling convention that -Wpsabi warns of is unused.
 target_compile_options(troupe_kernels PRIVATE

@@ -11,6 +11,7 @@
 #include "troupe/kernels/kda.hpp"
 #include "troupe/kernels/mla.hpp"
 #include "troupe/kernels/moe.hpp"
+#include "troupe/kernels/packing.hpp"
 #include "troupe/kernels/sampling.hpp"
 #include "troupe/protocol/error.hpp"
 
@@ -71,6 +72,8 @@ public:
   virtual void run_recorded(std::int64_t shape, const std::function<void()>& operations) = 0;
 
   // Before the first step, a model names the shapes that it will use. No operation allocates.
+  /// For each weight that `linear` will get; `logits` needs none.
+  virtual void reserve_linear(const weight_matrix& weight) = 0;
   virtual void reserve_kda(std::int32_t heads) = 0;
   virtual void reserve_mla(std::int32_t heads) = 0;
   virtual void reserve_gqa(const gqa_shape& shape) = 0;
@@ -78,6 +81,9 @@ public:
   virtual void reserve_sampling(std::int32_t vocabulary) = 0;
 
   virtual void fill_random(const fill_random_op& op) = 0;
+  virtual void pack(const pack_op& op) = 0;
+  virtual void quantize(const quantize_op& op) = 0;
+  virtual void widen(const widen_op& op) = 0;
   virtual void embed(const embed_op& op) = 0;
   virtual void add_norm(const add_norm_op& op) = 0;
   virtual void linear(const linear_op<bf16>& op) = 0;
@@ -96,6 +102,10 @@ public:
   /// At most `step_limits::sequences` rows.
   virtual void sample(const sample_op& op) = 0;
   virtual void score(const score_op& op) = 0;
+
+  // These are made of `linear` and `swiglu`, unless a back end has a quicker way.
+  virtual void stacked_linear(const stacked_linear_op& op);
+  virtual void mlp(const mlp_op& op);
 };
 
 /// `threads` of 0 takes every core that the process may use.

@@ -1,6 +1,8 @@
 // Operations on whole rows: embedding, norms, matrix products, activations, random fills.
 #pragma once
 
+#include <span>
+
 #include "troupe/kernels/weight_matrix.hpp"
 #include "troupe/protocol/inner/ids.hpp"
 
@@ -44,6 +46,27 @@ struct linear_op {
 struct swiglu_op {
   matrix<bf16> out;            ///< [tokens, width]
   matrix<const bf16> gate_up;  ///< [tokens, gate: width | up: width]
+};
+
+/// The rows of one matrix, which may differ in format.
+using weight_pieces = std::span<const weight_matrix>;
+
+/// A `linear_op` whose weight is in pieces.
+struct stacked_linear_op {
+  matrix<bf16> out;
+  matrix<const bf16> in;
+  weight_pieces weight;
+};
+
+/// `out = swiglu(in * gate_up^T) * down^T`
+struct mlp_op {
+  matrix<bf16> out;
+  matrix<const bf16> in;
+  weight_pieces gate_up;
+  weight_pieces down;
+  /// Work memory, for the first product's output and the second's input.
+  matrix<bf16> projected;
+  matrix<bf16> activations;
 };
 
 /// `out[i] = in[rows[i]]`

@@ -40,6 +40,7 @@ struct gqa_encoding {
   float norm_epsilon = 0;
   const float* frequencies = nullptr;  ///< [pairs]
   std::int32_t pairs = 0;              ///< A multiple of 8, and at most half the head.
+  float rotary_factor = 1;             ///< Scales the channels that turn, as YaRN does.
 };
 
 /// Encodes the queries in place, and writes each token's encoded keys and its values into its page.

@@ -5,15 +5,40 @@
 
 namespace troupe::kernels {
 
-enum class weight_format : std::uint8_t { bf16 };
+enum class weight_format : std::uint8_t { bf16, fp8, int4 };
+
+/// Quantised weights are handled in tiles of this size, and padded to whole ones.
+inline constexpr std::int32_t weight_tile_rows = 16;
+inline constexpr std::int32_t weight_tile_columns = 128;
+
+/// Up to this many tokens, a product keeps its inputs in bf16 whatever the weights allow.
+inline constexpr std::int32_t most_tokens_without_fp8 = 128;
+
+/// A quantised weight stands for `value * scale` (FP8) or `(value - zero) * scale` (INT4), rounded
+/// to bf16. packed_weights.hpp says where the bits lie.
+struct weight_layout {
+  weight_format format = weight_format::bf16;
+  /// The block that shares a scale. FP8: 128 x 128, 1 x 128, or 1 x 0 for whole rows. INT4: 1 x 32,
+  /// 64 or 128.
+  std::int32_t scale_rows = 1;
+  std::int32_t scale_columns = 0;
+  bool has_zeros = false;   ///< Otherwise every zero of INT4 is 8.
+  bool fp8_inputs = false;  ///< Large products may round their inputs to FP8, and run faster.
+
+  friend bool operator==(const weight_layout&, const weight_layout&) = default;
+
+  /// The scales along one row of a tile.
+  constexpr std::int32_t tile_groups() const { return weight_tile_columns / scale_columns; }
+};
 
 /// A view of [outputs, inputs] on the device.
-struct weight_matrix {
-  weight_format format = weight_format::bf16;
+struct weight_matrix : weight_layout {
   std::int32_t rows = 0;
   std::int32_t columns = 0;
   const std::byte* data = nullptr;
   std::int64_t row_bytes = 0;
+  std::int32_t tile_bytes = 0;  ///< Of INT4.
+  matrix<const float> scales;   ///< Of FP8. INT4 has its own among the values.
 
   weight_matrix() = default;
 
@@ -24,12 +49,22 @@ struct weight_matrix {
         data(reinterpret_cast<const std::byte*>(values.data)),
         row_bytes(values.stride * std::int64_t{sizeof(bf16)}) {}
 
-  constexpr bool empty() const { return rows == 0; }
+  /// Over `bytes(layout, outputs, inputs)` of memory, aligned as the back end allocates it. Throws
+  /// for a layout that the kernels do not have.
+  weight_matrix(const weight_layout& layout, std::int32_t outputs, std::int32_t inputs,
+                const std::byte* memory);
+  static std::int64_t bytes(const weight_layout& layout, std::int32_t outputs, std::int32_t inputs);
 
+  constexpr bool empty() const { return rows == 0; }
+  constexpr bool is_quantized() const { return format != weight_format::bf16; }
+  constexpr std::int32_t tiles_across() const { return ceil_div(columns, weight_tile_columns); }
+
+  /// If quantised, `first` is a multiple of `weight_tile_rows` and of `scale_rows`.
   constexpr weight_matrix row_range(std::int32_t first, std::int32_t count) const {
     weight_matrix part = *this;
     part.rows = count;
     part.data += first * row_bytes;
+    part.scales = scales.row_range(first / scale_rows, ceil_div(count, scale_rows));
     return part;
   }
 

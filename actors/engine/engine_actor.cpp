@@ -85,6 +85,7 @@ private:
   void start() {
     validate(options_);
     const auto model = read_model_config(options_.model_path);
+    check_quantization(model, options_.quantization);
     geometry_of(model, options_.tp_size);
     settle_device(options_);
     if (!options_.chunked_prefill_size && options_.device == device_kind::cpu) {

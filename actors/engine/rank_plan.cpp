@@ -28,6 +28,7 @@ worker_settings settings_of_rank(const engine_options& options, std::int32_t ran
   return {.shard = {rank, options.tp_size},
           .ranks_on_device = count_ranks_on_device(options, rank),
           .load_format = options.load_format,
+          .quantization = options.quantization,
           .show_progress = options.show_progress && (rank == 0 || rank >= options.local_workers()),
           .device = options.device,
           .disable_cuda_graph = options.disable_cuda_graph,

@@ -1,4 +1,7 @@
-troupe_add_module(weights SOURCES weights/*.cpp PUBLIC troupe::config troupe::kernels)
+find_package(PCRE2 10.40 REQUIRED)
+
+troupe_add_module(weights SOURCES weights/*.cpp
+                  PUBLIC troupe::config troupe::kernels PRIVATE PCRE2::8BIT)
 troupe_add_module(worker SOURCES *.cpp decoder/*.cpp PUBLIC troupe::protocol troupe::weights)
 target_link_libraries(troupe_worker PRIVATE ${CMAKE_DL_LIBS})
 set_source_files_properties(device_choice.cpp PROPERTIES

@@ -1,4 +1,5 @@
-// The families that Troupe runs. Each is described in the file of its name.
+// The families that Troupe runs. Each is described in the file of its name, or beside its
+// dense relative.
 #pragma once
 
 #include "troupe/config/families/model_builder.hpp"
@@ -8,11 +9,18 @@ namespace troupe::families {
 /// Reads config.json. `text` is the text model's part of `file`, or all of it.
 using description = model_spec(const json_file& file, const json_file& text);
 
-description kimi_linear, llama, qwen3, qwen3_5;
+description kimi_linear, llama, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, qwen3_next;
 
 inline const std::map<std::string, description*> by_model_type{
-    {"kimi_linear", kimi_linear}, {"llama", llama},          {"qwen3", qwen3},
-    {"qwen3_5", qwen3_5},         {"qwen3_5_text", qwen3_5},
+    {"kimi_linear", kimi_linear},
+    {"llama", llama},
+    {"qwen3", qwen3},
+    {"qwen3_5", qwen3_5},
+    {"qwen3_5_text", qwen3_5},
+    {"qwen3_5_moe", qwen3_5_moe},
+    {"qwen3_5_moe_text", qwen3_5_moe},
+    {"qwen3_moe", qwen3_moe},
+    {"qwen3_next", qwen3_next},
 };
 
 }  // namespace troupe::families

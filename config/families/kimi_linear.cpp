@@ -94,43 +94,26 @@ moe_block experts(model_builder& model, const json_file& text, const std::string
   text.expect({"num_expert_group", "n_group", "moe_layer_freq"}, 1);
   const auto routed = text.get_between({"num_experts", "num_local_experts"}, 1, 1024);
   const auto shared = text.get_between({"num_shared_experts", "n_shared_experts"}, 0, 8);
-  const auto inner = by_width(read_width(text, "moe_intermediate_size"));
-  std::vector<tensor_part> gate_up;
-  std::vector<tensor_part> down;
-  for (std::int32_t index = 0; index < routed; ++index) {
-    const auto expert = fmt::format("{}experts.{}.", prefix, index);
-    gate_up.push_back(model.input(expert + "w1", inner));
-    gate_up.push_back(model.input(expert + "w3", inner));
-    down.push_back(model.output(expert + "w2", inner));
-  }
-  // The files hold the shared experts as one wide MLP, which is the sum of its slices.
-  for (std::int32_t index = 0; index < shared; ++index) {
-    const auto slice = inner.within(shared * inner.whole, index * inner.whole);
-    gate_up.push_back(model.input(prefix + "shared_experts.gate_proj", slice));
-    gate_up.push_back(model.input(prefix + "shared_experts.up_proj", slice));
-    down.push_back(model.output(prefix + "shared_experts.down_proj", slice));
-  }
-  return {.routed = routed,
-          .shared = shared,
-          .top_k = text.get_between({"num_experts_per_token", "num_experts_per_tok"}, 1,
-                                    std::min(routed, 24)),
-          .renormalize = text.get<bool>({"moe_renormalize", "norm_topk_prob"}),
-          .scale = text.get<float>({"routed_scaling_factor"}),
-          .router = model.matrix({model.input(prefix + "gate", {routed})}, stack_kind::bf16),
-          .bias = model.floats({{.name = prefix + "gate.e_score_correction_bias",
-                                 .rows = {routed},
-                                 .deviation = 0.002F}}),
-          .gate_up = model.matrix(std::move(gate_up)),
-          .down = model.matrix(std::move(down))};
+  moe_block block{
+      .routed = routed,
+      .shared = shared,
+      .top_k = text.get_between({"num_experts_per_token", "num_experts_per_tok"}, 1,
+                                std::min(routed, 24)),
+      .renormalize = text.get<bool>({"moe_renormalize", "norm_topk_prob"}),
+      .scale = text.get<float>({"routed_scaling_factor"}),
+      .router = model.matrix({model.input(prefix + "gate", {routed})}, stack_kind::bf16),
+      .bias = model.floats({{.name = prefix + "gate.e_score_correction_bias",
+                             .rows = {routed},
+                             .deviation = 0.002F}})};
+  model.stack_experts(block, prefix, {"w1", "w3", "w2", "shared_experts."});
+  return block;
 }
 
 }  // namespace
 
 model_spec kimi_linear(const json_file& file, const json_file& text) {
   refuse_later_models(text);
-  // Dummy layers must add little to the residual stream. Otherwise all tokens drift toward one
-  // direction, and the routers send them to the same few experts.
-  model_builder model(file, text, {.output_gain = 0.25F});
+  model_builder model(file, text, {.output_gain = output_gain_with_experts});
   model.tensors().respellings.emplace(".mlp.", ".block_sparse_moe.");  // As transformers saves it.
   const auto attends = read_attention_layers(text, model.layers());
   const auto sparse = read_layer_words(text, "mlp_layer_types", model.layers(), "dense", "sparse");

@@ -64,7 +64,7 @@ gqa_block model_builder::attention(const std::string& prefix, const attention_st
   if (size != 64 && size != 128 && size != 256) {
     text_.reject("head_dim", fmt::format("is {}, but only 64, 128 and 256 are supported", size));
   }
-  spec_.rotary_frequencies = read_rotary_frequencies(text_, size, style.rotary_share);
+  spec_.rotary = read_rotary(text_, size, style.rotary_share);
 
   const auto queries = by_heads(heads, size);
   const auto keys = by_heads(key_heads, size, division::key_heads);
@@ -87,6 +87,28 @@ mlp_block model_builder::mlp(const std::string& prefix) {
   const auto inner = by_width(read_width(text_, "intermediate_size"));
   return {matrix({input(prefix + "gate_proj", inner), input(prefix + "up_proj", inner)}),
           matrix({output(prefix + "down_proj", inner)})};
+}
+
+void model_builder::stack_experts(moe_block& block, const std::string& prefix,
+                                  const expert_names& names) {
+  const auto inner = by_width(read_width(text_, "moe_intermediate_size"));
+  std::vector<tensor_part> gate_up;
+  std::vector<tensor_part> down;
+  for (std::int32_t index = 0; index < block.routed; ++index) {
+    const auto expert = fmt::format("{}experts.{}.", prefix, index);
+    gate_up.push_back(input(expert + names.gate, inner));
+    gate_up.push_back(input(expert + names.up, inner));
+    down.push_back(output(expert + names.down, inner));
+  }
+  // The files hold the shared experts as one wide MLP, which is the sum of its slices.
+  for (std::int32_t index = 0; index < block.shared; ++index) {
+    const auto slice = inner.within(block.shared * inner.whole, index * inner.whole);
+    gate_up.push_back(input(prefix + names.shared + "gate_proj", slice));
+    gate_up.push_back(input(prefix + names.shared + "up_proj", slice));
+    down.push_back(output(prefix + names.shared + "down_proj", slice));
+  }
+  block.gate_up = matrix(std::move(gate_up));
+  block.down = matrix(std::move(down));
 }
 
 model_spec model_builder::finish() {

@@ -15,6 +15,15 @@ struct family_style {
   float output_gain = 1;          ///< Scales the dummy weights of each block's last matrix.
 };
 
+/// With more, dummy tokens drift toward one direction, and routers send them to the same few
+/// experts.
+inline constexpr float output_gain_with_experts = 0.25F;
+
+/// The names of a routed expert's three modules, and the prefix of the shared experts' MLP.
+struct expert_names {
+  std::string gate, up, down, shared;
+};
+
 struct attention_style {
   bool head_norms = false;  ///< Each head of the queries and keys is normed before it turns.
   bool gated = false;       ///< In `q_proj`, a gate for its output follows each head's query.
@@ -45,6 +54,8 @@ public:
 
   gqa_block attention(const std::string& prefix, const attention_style& style = {});
   mlp_block mlp(const std::string& prefix);
+  /// Sets `gate_up` and `down`, for as many experts as the block has.
+  void stack_experts(moe_block& block, const std::string& prefix, const expert_names& names);
 
   void add(const sublayer& layer) { spec_.body.push_back(layer); }
   model_spec finish();

@@ -67,9 +67,9 @@ struct moe_block {
   std::int32_t top_k;
   bool renormalize;
   float scale = 1;
-  stack_id router;
-  stack_id bias;
-  stack_id gate_up;  ///< Each routed expert's [gate | up], then each shared one's.
+  stack_id router;  ///< [routed], then the gate of the shared experts, if they have one.
+  std::optional<stack_id> bias;  ///< With one, scores are sigmoids; without, a softmax.
+  stack_id gate_up;              ///< Each routed expert's [gate | up], then each shared one's.
   stack_id down;
 };
 
@@ -81,11 +81,18 @@ struct sublayer {
   block_spec block;
 };
 
+struct rotary_spec {
+  /// The angle from one position to the next, for each pair of channels.
+  std::vector<float> frequencies;
+  float factor = 1;          ///< Scales the channels that turn.
+  std::int32_t context = 0;  ///< The length that YaRN stretches the model's context to.
+};
+
 struct model_spec {
   std::int32_t vocabulary = 0;
   std::int32_t hidden = 0;
   float norm_epsilon = 0;
-  std::vector<float> rotary_frequencies;  ///< One for each pair of channels that turns.
+  rotary_spec rotary;
   tensor_table tensors;
   stack_id embedding{};
   std::vector<sublayer> body;

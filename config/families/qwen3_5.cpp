@@ -1,5 +1,7 @@
-// Qwen3.5's text model: gated DeltaNet, and in some layers attention with normed heads and a gate.
+// Qwen3.5's text model and Qwen3-Next: gated DeltaNet, and in some layers attention with normed
+// heads and a gate.
 #include "troupe/config/families/families.hpp"
+#include "troupe/config/families/qwen_blocks.hpp"
 
 namespace troupe::families {
 namespace {
@@ -19,7 +21,29 @@ std::vector<bool> read_attention_layers(const json_file& text, std::int32_t laye
   return attends;
 }
 
-delta_block delta_net(model_builder& model, const json_file& text, const std::string& prefix) {
+/// Qwen3-Next stores DeltaNet's projections in two tensors, with each key head's rows together:
+/// [q | k | v | z] and [b | a].
+std::vector<tensor_part> joined_inputs(const model_builder& model, const std::string& prefix,
+                                       std::int32_t key_heads, std::int32_t group) {
+  constexpr auto size = delta_block::head_size;
+  const auto slice = [&](const char* module, std::int32_t each_head, std::int32_t start,
+                         std::int32_t rows) {
+    return model.input(
+        prefix + module,
+        by_heads(key_heads, rows).within(key_heads * each_head, start, each_head - rows));
+  };
+  const auto values = group * size;
+  const auto qkvz = 2 * size + 2 * values;
+  return {slice("in_proj_qkvz", qkvz, 0, size),
+          slice("in_proj_qkvz", qkvz, size, size),
+          slice("in_proj_qkvz", qkvz, 2 * size, values),
+          slice("in_proj_qkvz", qkvz, 2 * size + values, values),
+          slice("in_proj_ba", 2 * group, group, group),
+          slice("in_proj_ba", 2 * group, 0, group)};
+}
+
+delta_block delta_net(model_builder& model, const json_file& text, const std::string& prefix,
+                      bool joined) {
   constexpr auto size = delta_block::head_size;
   text.expect({"linear_key_head_dim", "linear_value_head_dim"}, size);
   text.expect({"linear_conv_kernel_dim"}, delta_block::conv_width);
@@ -41,6 +65,9 @@ delta_block delta_net(model_builder& model, const json_file& text, const std::st
   in.push_back(model.input(prefix + "in_proj_z", values));
   in.push_back(model.input(prefix + "in_proj_a", scalars));
   in.push_back(model.input(prefix + "in_proj_b", scalars));
+  if (joined) {
+    in = joined_inputs(model, prefix, key_heads, heads / key_heads);
+  }
   return {.heads = heads,
           .group = heads / key_heads,
           .in = model.matrix(std::move(in)),
@@ -52,15 +79,16 @@ delta_block delta_net(model_builder& model, const json_file& text, const std::st
           .out = model.matrix({model.output(prefix + "out_proj", values)})};
 }
 
-}  // namespace
-
-model_spec qwen3_5(const json_file& file, const json_file& text) {
+model_spec describe(const json_file& file, const json_file& text, qwen_mlps mlps, bool is_next) {
   text.expect({"attn_output_gate"}, true);
   if (text.find<std::string>({"output_gate_type"}) != "swish") {  // Another name for SiLU.
     text.expect<std::string>({"output_gate_type"}, "silu");
   }
-  model_builder model(file, text, {.prefix = "model.language_model.", .norm_offset = 1});
-  model.tensors().unused_prefixes = {"model.visual.", "mtp."};
+  model_builder model(file, text,
+                      {.prefix = is_next ? "model." : "model.language_model.",
+                       .norm_offset = 1,
+                       .output_gain = mlps == qwen_mlps::dense ? 1 : output_gain_with_experts});
+  model.tensors().unused_prefixes = {"model.visual.", "visual.", "mtp."};
   // Text has the same position on all three axes of M-RoPE, so its sections make no difference.
   const attention_style attention{.head_norms = true, .gated = true, .rotary_share = 0.25F};
   const auto attends = read_attention_layers(text, model.layers());
@@ -68,10 +96,25 @@ model_spec qwen3_5(const json_file& file, const json_file& text) {
     const auto layer = model.layer_prefix(index);
     model.add({model.norm(layer + "input_layernorm"),
                attends[index] ? block_spec(model.attention(layer + "self_attn.", attention))
-                              : delta_net(model, text, layer + "linear_attn.")});
-    model.add({model.norm(layer + "post_attention_layernorm"), model.mlp(layer + "mlp.")});
+                              : delta_net(model, text, layer + "linear_attn.", is_next)});
+    add_qwen_mlp(model, text, index, mlps);
   }
   return model.finish();
+}
+
+}  // namespace
+
+model_spec qwen3_5(const json_file& file, const json_file& text) {
+  return describe(file, text, qwen_mlps::dense, false);
+}
+
+model_spec qwen3_5_moe(const json_file& file, const json_file& text) {
+  text.expect({"norm_topk_prob"}, true);
+  return describe(file, text, qwen_mlps::with_shared_expert, false);
+}
+
+model_spec qwen3_next(const json_file& file, const json_file& text) {
+  return describe(file, text, qwen_mlps::with_shared_expert, true);
 }
 
 }  // namespace troupe::families

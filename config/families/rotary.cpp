@@ -10,10 +10,25 @@ namespace troupe::families {
 namespace {
 
 /// Older files keep a parameter at the top or in `rope_scaling`, newer ones in `rope_parameters`.
+/// Users who switch on YaRN add `rope_scaling` to either kind of file, so it comes first.
 std::string rotary_field(const json_file& file, std::string_view name) {
-  const auto nested =
-      fmt::format("{}.{}", file.has("rope_scaling") ? "rope_scaling" : "rope_parameters", name);
-  return file.has(nested) || !file.has(name) ? nested : std::string(name);
+  for (const auto* section : {"rope_scaling.", "rope_parameters.", ""}) {
+    if (auto field = fmt::format("{}{}", section, name); file.has(field)) {
+      return field;
+    }
+  }
+  return fmt::format("{}.{}", file.has("rope_scaling") ? "rope_scaling" : "rope_parameters", name);
+}
+
+/// `type` is the older name, and yields to `rope_type` beside it.
+std::string_view type_field(const json_file& file) {
+  for (const auto* field :
+       {"rope_scaling.rope_type", "rope_scaling.type", "rope_parameters.rope_type"}) {
+    if (file.has(field)) {
+      return field;
+    }
+  }
+  return "rope_parameters.type";
 }
 
 double read_rotary_number(const json_file& file, std::string_view name,
@@ -42,10 +57,42 @@ void stretch_as_llama3(std::vector<double>& frequencies, const json_file& file) 
   }
 }
 
+/// YaRN slows the same kinds of pairs, but blends them by their index, and sharpens attention.
+rotary_spec stretch_as_yarn(std::vector<double> frequencies, double theta, const json_file& file) {
+  const double factor = read_rotary_number(file, "factor");
+  const double length = read_rotary_number(file, "original_max_position_embeddings",
+                                           file.find<float>({"max_position_embeddings"}));
+  for (const auto* name : {"mscale", "mscale_all_dim"}) {
+    if (const auto field = rotary_field(file, name); file.has(field)) {
+      file.reject(field, "is set, but only attention_factor is supported");
+    }
+  }
+  const auto pairs = static_cast<double>(frequencies.size());
+  const auto pair_that_turns = [&](double times) {
+    return pairs * std::log(length / (times * 2 * std::numbers::pi)) / std::log(theta);
+  };
+  double low = pair_that_turns(read_rotary_number(file, "beta_fast", 32.0F));
+  double high = pair_that_turns(read_rotary_number(file, "beta_slow", 1.0F));
+  if (file.find<bool>({rotary_field(file, "truncate")}).value_or(true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::max(std::min(high, 2 * pairs - 1), low + 0.001);
+  for (std::size_t pair = 0; pair < frequencies.size(); ++pair) {
+    const double slowed = std::clamp((static_cast<double>(pair) - low) / (high - low), 0.0, 1.0);
+    frequencies[pair] *= std::lerp(1.0, 1 / factor, slowed);
+  }
+  const auto usual_factor = static_cast<float>(1 + 0.1 * std::log(std::max(factor, 1.0)));
+  return {.frequencies = {frequencies.begin(), frequencies.end()},
+          .factor = static_cast<float>(read_rotary_number(file, "attention_factor", usual_factor)),
+          .context = static_cast<std::int32_t>(std::min<double>(factor * length, 1 << 24))};
+}
+
 }  // namespace
 
-std::vector<float> read_rotary_frequencies(const json_file& file, std::int32_t head_size,
-                                           std::optional<float> usual_share) {
+rotary_spec read_rotary(const json_file& file, std::int32_t head_size,
+                        std::optional<float> usual_share) {
   const double share = read_rotary_number(file, "partial_rotary_factor", usual_share.value_or(1));
   if (usual_share ? share > 1 || std::fmod(share * head_size, 16) != 0 : share != 1) {
     file.reject(rotary_field(file, "partial_rotary_factor"),
@@ -57,15 +104,17 @@ std::vector<float> read_rotary_frequencies(const json_file& file, std::int32_t h
   for (std::int32_t pair = 0; pair < pairs; ++pair) {
     frequencies[pair] = std::pow(theta, -static_cast<double>(pair) / pairs);
   }
-  const auto newer = rotary_field(file, "rope_type");
-  const auto field = file.has(newer) ? newer : rotary_field(file, "type");
+  const auto field = type_field(file);
   const auto type = file.find<std::string>({field}).value_or("default");
+  if (type == "yarn") {
+    return stretch_as_yarn(std::move(frequencies), theta, file);
+  }
   if (type == "llama3") {
     stretch_as_llama3(frequencies, file);
   } else if (type != "default") {
-    file.reject(field, fmt::format("is {}, but only default and llama3 are supported", type));
+    file.reject(field, fmt::format("is {}, but only default, llama3 and yarn are supported", type));
   }
-  return {frequencies.begin(), frequencies.end()};
+  return {.frequencies = {frequencies.begin(), frequencies.end()}};
 }
 
 }  // namespace troupe::families

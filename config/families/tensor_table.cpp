@@ -47,6 +47,7 @@ void take_share(tensor_axis& axis, model_shard shard) {
   } else if (axis.divided != division::none) {
     axis.first += shard.rank * axis.runs / shard.ranks * axis.stride;
     axis.runs = std::max(axis.runs / shard.ranks, 1);
+    axis.ranks = shard.ranks;
   }
 }
 

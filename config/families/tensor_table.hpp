@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "troupe/config/families/quantization.hpp"
 #include "troupe/protocol/inner/worker_settings.hpp"
 
 namespace troupe {
@@ -28,6 +29,7 @@ struct tensor_axis {
   division divided = division::none;
   std::int32_t first = 0;
   std::int32_t stride = run;
+  std::int32_t ranks = 1;  ///< Among which `shard_of` has divided it.
 
   std::int32_t count() const { return runs * run; }
 
@@ -58,6 +60,9 @@ struct tensor_part {
   // The distribution of dummy weights.
   float mean = 0;
   float deviation = 0;
+
+  /// The name without its last component.
+  std::string module() const { return name.substr(0, name.rfind('.')); }
 };
 
 /// What the kernels that read a stack can take.
@@ -88,6 +93,7 @@ struct tensor_table {
   std::map<std::string, std::string> copies;
   /// Where a name in the table has the first text of a pair, the files may have the second.
   std::map<std::string, std::string> respellings;
+  quantization_config quantization;
 
   stack_id add(stack_kind kind, std::vector<tensor_part> parts);
   const tensor_stack& operator[](stack_id id) const { return stacks[static_cast<std::size_t>(id)]; }

@@ -23,6 +23,8 @@ public:
   /// With a `section`, all fields are looked up within the object of that name.
   explicit json_file(const std::filesystem::path& path, std::string_view section = {});
 
+  const json::value& root() const { return document_.root(); }
+
   /// Absent if the field is, or any object on its path.
   json::value operator[](std::string_view field) const;
   bool has(std::string_view field) const { return static_cast<bool>((*this)[field]); }

@@ -27,6 +27,7 @@ public:
   void run_recorded(std::int64_t shape, const std::function<void()>& operations) override;
 
   // Operations keep their scratch in thread-local vectors, which grow as needed.
+  void reserve_linear(const weight_matrix& /*weight*/) override {}
   void reserve_kda(std::int32_t /*heads*/) override {}
   void reserve_mla(std::int32_t /*heads*/) override {}
   void reserve_gqa(const gqa_shape& /*shape*/) override {}
@@ -34,6 +35,9 @@ public:
   void reserve_sampling(std::int32_t /*vocabulary*/) override {}
 
   void fill_random(const fill_random_op& op) override;
+  void pack(const pack_op& op) override;
+  void quantize(const quantize_op& op) override;
+  void widen(const widen_op& op) override;
   void embed(const embed_op& op) override;
   void add_norm(const add_norm_op& op) override;
   void linear(const linear_op<bf16>& op) override;

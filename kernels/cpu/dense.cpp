@@ -3,6 +3,7 @@
 
 #include "troupe/kernels/cpu/cpu_backend.hpp"
 #include "troupe/kernels/cpu/matmul.hpp"
+#include "troupe/kernels/cpu/quantized.hpp"
 #include "troupe/kernels/cpu/simd.hpp"
 #include "troupe/kernels/random.hpp"
 
@@ -86,8 +87,8 @@ void multiply_in_tiles(thread_pool& threads, const linear_op<Out>& op) {
     const auto column = tile / bands * width;
     const auto rows = std::min(height, op.out.rows - row);
     const auto columns = std::min(width, op.out.columns - column);
-    matmul(op.out.row_range(row, rows).column_range(column, columns), op.in.row_range(row, rows),
-           op.weight.row_range(column, columns).as_bf16());
+    matmul_rows(op.out.row_range(row, rows).column_range(column, columns),
+                op.in.row_range(row, rows), op.weight, column);
   });
 }
 

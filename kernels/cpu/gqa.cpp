@@ -32,8 +32,8 @@ struct rotation {
   rotation(const gqa_encoding& encoding, std::int32_t position) : pairs(encoding.pairs) {
     for (std::int32_t pair = 0; pair < pairs; ++pair) {
       const float angle = static_cast<float>(position) * encoding.frequencies[pair];
-      cosines[pair] = std::cos(angle);
-      sines[pair] = std::sin(angle);
+      cosines[pair] = encoding.rotary_factor * std::cos(angle);
+      sines[pair] = encoding.rotary_factor * std::sin(angle);
     }
   }
 };

@@ -7,6 +7,7 @@
 
 #include "troupe/kernels/cpu/cpu_backend.hpp"
 #include "troupe/kernels/cpu/matmul.hpp"
+#include "troupe/kernels/cpu/quantized.hpp"
 #include "troupe/kernels/cpu/simd.hpp"
 
 namespace troupe::kernels::cpu {
@@ -64,37 +65,53 @@ void append_tiles(std::vector<row_tile>& tiles, std::int32_t expert, std::int32_
   }
 }
 
+float sigmoid_of(float logit) {
+  return 1 / (1 + std::exp(-logit));
+}
+
+float shared_weight(const float* logits, const moe_weights& weights) {
+  return weights.gates_shared() ? sigmoid_of(logits[weights.shape.routed]) : 1;
+}
+
 /// Fills one token's picks. NaN ranks below every number, so the experts are valid regardless.
 void pick_experts(pick* picks, const float* logits, const moe_weights& weights) {
   const auto& shape = weights.shape;
-  const auto score = [&](std::int64_t expert) { return 1 / (1 + std::exp(-logits[expert])); };
+  const bool is_softmax = weights.scoring == moe_scoring::softmax;
+  const float peak = *std::max_element(logits, logits + shape.routed);
+  float scores[moe_max_experts];
   float keys[moe_max_experts];
+  float mass = 0;
   for (std::int32_t expert = 0; expert < shape.routed; ++expert) {
-    keys[expert] =
-        std::fmax(score(expert) + weights.bias[expert], std::numeric_limits<float>::lowest());
+    const float logit = logits[expert];
+    scores[expert] = is_softmax ? std::exp(logit - peak) : sigmoid_of(logit);
+    mass += scores[expert];
+    keys[expert] = std::fmax(is_softmax ? logit : scores[expert] + weights.bias[expert],
+                             std::numeric_limits<float>::lowest());
   }
   float total = 0;
   for (std::int32_t slot = 0; slot < shape.top_k; ++slot) {
     float* best = std::max_element(keys, keys + shape.routed);
     *best = -std::numeric_limits<float>::infinity();
-    picks[slot] = {static_cast<std::int32_t>(best - keys), score(best - keys)};
+    picks[slot] = {static_cast<std::int32_t>(best - keys),
+                   scores[best - keys] / (is_softmax ? mass : 1)};
     total += picks[slot].weight;
   }
   for (std::int32_t slot = 0; slot < shape.top_k; ++slot) {
     picks[slot].weight *= weights.scale / (weights.renormalize ? total + 1e-20F : 1);
   }
   for (std::int32_t shared = 0; shared < shape.shared; ++shared) {
-    picks[shape.top_k + shared] = {shape.routed + shared, 1};
+    picks[shape.top_k + shared] = {shape.routed + shared, shared_weight(logits, weights)};
   }
 }
 
-void route(thread_pool& threads, workspace& work, matrix<const bf16> in,
-           const moe_weights& weights) {
+/// Returns the logits.
+matrix<float> route(thread_pool& threads, workspace& work, matrix<const bf16> in,
+                    const moe_weights& weights) {
   const auto& shape = weights.shape;
-  const auto logits = grow(work.logits, in.rows, shape.routed);
+  const auto logits = grow(work.logits, in.rows, weights.router.rows);
   work.tiles.clear();
   append_tiles(work.tiles, 0, 0, in.rows);
-  for_each_part(threads, work.tiles, shape.routed, [&](row_tile tile, auto first, auto columns) {
+  for_each_part(threads, work.tiles, logits.columns, [&](row_tile tile, auto first, auto columns) {
     matmul(logits.row_range(tile.first, tile.rows).column_range(first, columns),
            in.row_range(tile.first, tile.rows), weights.router.row_range(first, columns));
   });
@@ -103,6 +120,7 @@ void route(thread_pool& threads, workspace& work, matrix<const bf16> in,
   threads.for_each(in.rows, [&](std::int32_t token) {
     pick_experts(&work.picks[token * active], logits.row(token), weights);
   });
+  return logits;
 }
 
 /// Gives each pick its row, and lists the tiles of those rows.
@@ -123,13 +141,15 @@ void sort_by_expert(workspace& work, std::int32_t experts) {
 }
 
 /// `out = silu(in * gate^T) * (in * up^T)`, for one tile.
-TROUPE_VECTORIZED void activate(matrix<bf16> out, matrix<const bf16> in, matrix<const bf16> gate,
-                                matrix<const bf16> up) {
+TROUPE_VECTORIZED void activate(matrix<bf16> out, matrix<const bf16> in,
+                                const weight_matrix& gate_up, std::int32_t first_gate,
+                                std::int32_t first_up) {
   float gates[tile_rows][tile_columns];
   float ups[tile_rows][tile_columns];
   static_assert(row_alignment % vector_width == 0);
-  matmul(matrix<float>{gates[0], out.rows, out.columns, tile_columns}, in, gate);
-  matmul(matrix<float>{ups[0], out.rows, out.columns, tile_columns}, in, up);
+  matmul_rows(matrix<float>{gates[0], out.rows, out.columns, tile_columns}, in, gate_up,
+              first_gate);
+  matmul_rows(matrix<float>{ups[0], out.rows, out.columns, tile_columns}, in, gate_up, first_up);
   for (std::int32_t row = 0; row < out.rows; ++row) {
     for (std::int32_t at = 0; at < out.columns; at += vector_width) {
       store(out.row(row) + at, silu(load(gates[row] + at)) * load(ups[row] + at));
@@ -150,23 +170,27 @@ matrix<float> run_experts(thread_pool& threads, workspace& work, matrix<const bf
     std::copy_n(in.row(index / (rows / in.rows)), hidden, inputs.row(work.picks[index].row));
   });
   for_each_part(threads, work.tiles, inner, [&](row_tile tile, auto first, auto columns) {
-    const auto gate_up = weights.gate_up.row_range(tile.expert * 2 * inner, 2 * inner).as_bf16();
+    const auto first_gate = tile.expert * 2 * inner + first;
     activate(activations.row_range(tile.first, tile.rows).column_range(first, columns),
-             inputs.row_range(tile.first, tile.rows), gate_up.row_range(first, columns),
-             gate_up.row_range(inner + first, columns));
+             inputs.row_range(tile.first, tile.rows), weights.gate_up, first_gate,
+             first_gate + inner);
   });
   for_each_part(threads, work.tiles, hidden, [&](row_tile tile, auto first, auto columns) {
-    const auto down = weights.down.row_range(tile.expert * hidden, hidden).as_bf16();
-    matmul(outputs.row_range(tile.first, tile.rows).column_range(first, columns),
-           activations.row_range(tile.first, tile.rows), down.row_range(first, columns));
+    matmul_rows(outputs.row_range(tile.first, tile.rows).column_range(first, columns),
+                activations.row_range(tile.first, tile.rows), weights.down,
+                tile.expert * hidden + first);
   });
   return outputs;
 }
 
-TROUPE_VECTORIZED void combine(bf16* out, matrix<const float> outputs,
-                               std::span<const pick> picks) {
+/// `shared` may be null.
+TROUPE_VECTORIZED void combine(bf16* out, matrix<const float> outputs, std::span<const pick> picks,
+                               const bf16* shared, float shared_factor) {
   for (std::int32_t first = 0; first < outputs.columns; first += row_alignment) {
     float sums[row_alignment] = {};
+    for (std::int32_t at = 0; shared != nullptr && at < row_alignment; ++at) {
+      sums[at] = shared_factor * to_float(shared[first + at]);
+    }
     for (const auto& picked : picks) {
       for (std::int32_t at = 0; at < row_alignment; ++at) {
         sums[at] += picked.weight * outputs.row(picked.row)[first + at];
@@ -189,11 +213,13 @@ void cpu_backend::moe(const moe_op& op) {
   std::vector<bool> used(shape.routed + shape.shared);
   for (std::int32_t first = 0; first < op.in.rows; first += slice_tokens) {
     const auto in = op.in.row_range(first, std::min(slice_tokens, op.in.rows - first));
-    route(threads_, work, in, op.weights);
+    const auto logits = route(threads_, work, in, op.weights);
     sort_by_expert(work, shape.routed + shape.shared);
     const auto outputs = run_experts(threads_, work, in, op.weights);
     threads_.for_each(in.rows, [&](std::int32_t token) {
-      combine(op.out.row(first + token), outputs, {&work.picks[token * active], active});
+      combine(op.out.row(first + token), outputs, {&work.picks[token * active], active},
+              op.shared_out.empty() ? nullptr : op.shared_out.row(first + token),
+              shared_weight(logits.row(token), op.weights));
     });
     for (const auto& tile : work.tiles) {
       used[tile.expert] = true;

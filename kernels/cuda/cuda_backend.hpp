@@ -35,6 +35,7 @@ public:
   void end_step(std::function<void(const step_outcome&)> done) override;
   void run_recorded(std::int64_t shape, const std::function<void()>& operations) override;
 
+  void reserve_linear(const weight_matrix& weight) override;
   void reserve_kda(std::int32_t heads) override;
   void reserve_mla(std::int32_t heads) override;
   void reserve_gqa(const gqa_shape& shape) override;
@@ -42,6 +43,9 @@ public:
   void reserve_sampling(std::int32_t vocabulary) override;
 
   void fill_random(const fill_random_op& op) override;
+  void pack(const pack_op& op) override;
+  void quantize(const quantize_op& op) override;
+  void widen(const widen_op& op) override;
   void embed(const embed_op& op) override;
   void add_norm(const add_norm_op& op) override;
   void linear(const linear_op<bf16>& op) override;
@@ -59,6 +63,8 @@ public:
   void moe(const moe_op& op) override;
   void sample(const sample_op& op) override;
   void score(const score_op& op) override;
+  void stacked_linear(const stacked_linear_op& op) override;
+  void mlp(const mlp_op& op) override;
 
 private:
   context context_;

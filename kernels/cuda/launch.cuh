@@ -4,6 +4,9 @@
 // Every thread block must therefore call `await_inputs()`, also one that has nothing to do, and
 // before that may only read weights and the tables that the host uploaded: no other loads, no
 // stores.
+//
+// A kernel that calls `allow_next_kernel()` only after `await_inputs()` is a gate: what was written
+// before it began is complete when any later kernel begins, and may be read early too.
 #pragma once
 
 #include <utility>
@@ -40,6 +43,8 @@ struct launch_shape {
   /// For blocks that wait for each other: none starts until all can run at once. Such a kernel does
   /// not start early, which measures faster too.
   bool cooperative = false;
+  /// On Hopper: the blocks along x run together, and can read each other's shared memory.
+  bool clustered = false;
 };
 
 template <class... Parameters, class... Arguments>
@@ -50,18 +55,21 @@ void launch(const context& on, void (*kernel)(Parameters...), const launch_shape
                                static_cast<int>(shape.shared_bytes)),
           "grant a kernel its shared memory");
   }
-  cudaLaunchAttribute attribute = {};
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
   if (shape.cooperative) {
-    attribute.id = cudaLaunchAttributeCooperative;
-    attribute.val.cooperative = 1;
-  } else {
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  } else if (on.may_start_early(reinterpret_cast<const void*>(kernel))) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  const bool is_special =
-      shape.cooperative || on.may_start_early(reinterpret_cast<const void*>(kernel));
+  if (shape.clustered) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {shape.blocks.x, 1, 1};
+  }
   const cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes,
-                                  on.stream(),  &attribute,    is_special ? 1U : 0U};
+                                  on.stream(),  attributes,    count};
   check(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...),
         "launch a kernel");
 }

@@ -19,6 +19,14 @@ __device__ inline bf16 narrow(float value) {
   return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 }
 
+__device__ inline void store_as(float& to, float value) {
+  to = value;
+}
+
+__device__ inline void store_as(bf16& to, float value) {
+  to = narrow(value);
+}
+
 /// Two bf16 in one register; `low` is the one at the lower address.
 __device__ inline std::uint32_t pack(float low, float high) {
   std::uint32_t pair;
@@ -87,6 +95,39 @@ __device__ inline void copy_async(void* to, const void* from, bool valid = true)
                : "memory");
 }
 
+/// `copy_async` for what many blocks read. It goes through the L1 cache, since a few lines that all
+/// of them want would otherwise crowd a few slices of the L2 cache.
+__device__ inline void copy_common_async(void* to, const void* from, bool valid = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+/// `copy_async` for weights that are read once in a step, and so should displace nothing else from
+/// the L2 cache.
+__device__ inline void copy_weights_async(void* to, const void* from) {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+      "l"(from), "l"(policy)
+      : "memory");
+}
+
+/// `copy_async` of `bytes` from `from + index * stride`, if `wanted`. Written as one piece because
+/// the compiler would otherwise redo the address arithmetic under each condition, at three times
+/// the cost.
+__device__ inline void gather_async(std::uint32_t to, const void* from, std::uint32_t index,
+                                    std::uint32_t stride, int bytes, bool wanted) {
+  asm volatile(
+      "{\n.reg .pred wanted;\n.reg .u64 source;\n"
+      "setp.ne.b32 wanted, %5, 0;\n"
+      "mad.wide.u32 source, %2, %3, %1;\n"
+      "@wanted cp.async.cg.shared.global [%0], [source], 16, %4;\n}" ::"r"(to),
+      "l"(from), "r"(index), "r"(stride), "r"(bytes), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 __device__ inline void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -111,6 +152,12 @@ __device__ inline void load_tiles_transposed(std::uint32_t (&tiles)[4], const vo
                : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+/// Columns `8 * index` onward, as `mma` takes them.
+template <int Size>
+__device__ __forceinline__ auto& fragment(float (&fragments)[Size], int index) {
+  return reinterpret_cast<float(&)[4]>(fragments[4 * index]);
 }
 
 /// `sums[16, 8] += a[16, 16] * b[16, 8]`, in the fragments of PTX's m16n8k16.

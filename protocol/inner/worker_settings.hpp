@@ -18,6 +18,7 @@ struct worker_settings {
   model_shard shard;
   std::int32_t ranks_on_device = 1;  ///< The ranks on this worker's device, itself included.
   troupe::load_format load_format = load_format::safetensors;
+  troupe::quantization quantization = quantization::none;
   bool show_progress = false;
   device_kind device = device_kind::automatic;
   bool disable_cuda_graph = false;

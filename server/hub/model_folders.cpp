@@ -8,6 +8,7 @@
 #include <simdjson.h>
 
 #include "troupe/actors/engine/model_check.hpp"
+#include "troupe/config/families/quantization.hpp"
 #include "troupe/config/model_config.hpp"
 #include "troupe/config/support/log.hpp"
 #include "troupe/server/hub/hub_cache.hpp"
@@ -55,7 +56,8 @@ public:
   void fetch_model(engine_options options) const {
     options.model_path = folder();
     require("config.json");
-    fetch("the config", listed({"config.json", "generation_config.json"}));
+    fetch("the config",
+          listed({"config.json", "generation_config.json", modelopt_file, gptq_file, awq_file}));
     read_model_config(folder());
     if (options.tokenizer_path.empty()) {
       fetch_tokenizer();

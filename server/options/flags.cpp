@@ -9,6 +9,18 @@ namespace {
 
 using namespace flag_kinds;
 
+/// Launch lines for other servers name a model's format, or a kernel for it. Its config says
+/// enough.
+std::vector<std::pair<std::string_view, quantization>> quantization_names() {
+  std::vector<std::pair<std::string_view, quantization>> names{{"auto", quantization::none},
+                                                               {"fp8", quantization::fp8}};
+  for (const auto* name : {"none", "bfloat16", "bf16", "awq", "awq-marlin", "compressed-tensors",
+                           "gptq", "gptq-marlin", "modelopt", "modelopt-fp8", "moe-wna16"}) {
+    names.emplace_back(name, quantization::none);
+  }
+  return names;
+}
+
 std::vector<flag> model_flags(server_options& options) {
   auto& engine = options.engine;
   return {
@@ -28,6 +40,8 @@ std::vector<flag> model_flags(server_options& options) {
                            {"safetensors", load_format::safetensors},
                            {"dummy", load_format::dummy}},
                           "With dummy, weights are random and only config.json is needed"),
+      choice({"quantization"}, engine.quantization, quantization_names(),
+             "With fp8, rounds an unquantised model while it loads; a quantised one needs no flag"),
       count({"context-length", "max-model-len"}, engine.context_length,
             "Prompt plus output; by default the model's, or what the pool holds if less"),
       choice<bool>({"sampling-defaults"}, options.use_model_sampling_defaults,

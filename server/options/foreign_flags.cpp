@@ -56,9 +56,9 @@ std::vector<family> ignored_families() {
 
 std::vector<family> refused_families() {
   return {
-      {"weights and KV are bfloat16",
+      {"activations and KV are bfloat16",
        {},
-       {"dtype", "kv-cache-dtype", "quantization"},
+       {"dtype", "kv-cache-dtype"},
        {"auto", "bfloat16", "bf16", "none"}},
       {"recurrent states are float32", {}, {"mamba-ssm-dtype"}, {"auto", "float32"}},
       {"tool calls are read in the model's own format",

@@ -83,7 +83,7 @@ BOOST_AUTO_TEST_CASE(a_config_that_cannot_be_served_is_refused_by_field) {
            {"{", "", "not a valid JSON object"},
            {"\"kimi_linear\"", "\"gpt2\"", "model_type is gpt2"},
            {"{", "{\"gate_lower_bound\": -5,", "gate_lower_bound"},
-           {"{", "{\"quantization_config\": {},", "quantised"},
+           {"{", "{\"quantization_config\": {},", "quant_method"},
            {"\"silu\"", "\"situ\"", "hidden_act is situ"},
            {"\"q_lora_rank\": null", "\"q_lora_rank\": 64", "q_lora_rank"},
            {"\"hidden_size\": 128", "\"hidden_size\": 100", "multiple of 8"},

@@ -15,7 +15,7 @@ using testing::preset_llama;
 using testing::preset_qwen;
 
 std::vector<float> llama_frequencies(const std::filesystem::path& folder) {
-  return read_model_config(folder).spec->rotary_frequencies;
+  return read_model_config(folder).spec->rotary.frequencies;
 }
 
 BOOST_AUTO_TEST_SUITE(families)
@@ -38,7 +38,7 @@ BOOST_AUTO_TEST_CASE(qwen_is_read_from_its_text_config) {
   BOOST_TEST(config.stop_tokens == std::vector{248'044});
   BOOST_TEST(std::holds_alternative<delta_block>(config.spec->body.at(2 * 2).block));
   BOOST_TEST(std::holds_alternative<gqa_block>(config.spec->body.at(2 * 3).block));
-  BOOST_TEST(config.spec->rotary_frequencies.size() == 32);
+  BOOST_TEST(config.spec->rotary.frequencies.size() == 32);
   BOOST_TEST(geometry_of(config, 1).token_bytes == 32'768);
   BOOST_TEST(geometry_of(config, 1).state_bytes == 52'101'120);
   BOOST_TEST(geometry_of(config, 2).state_bytes == 52'101'120 / 2);
@@ -60,6 +60,7 @@ BOOST_AUTO_TEST_CASE(the_presets_add_up_to_the_releases) {
   };
   check(testing::preset_48b, 20'493, 49'122'681'728);
   check(preset_llama, 291, 8'030'261'248);
+  check("config/models/qwen3.5-35b-a3b-fp8", 31'333, 34'660'610'688);
 }
 
 BOOST_AUTO_TEST_CASE(ranks_that_outnumber_the_key_heads_share_them_in_order) {
@@ -103,6 +104,25 @@ BOOST_AUTO_TEST_CASE(newer_rotary_fields_mean_the_same) {
   BOOST_TEST(llama_frequencies(model.folder()) == llama_frequencies(preset_llama));
 }
 
+BOOST_AUTO_TEST_CASE(yarn_added_to_a_newer_file_keeps_its_theta_and_lengthens_the_context) {
+  const model_copy model(preset_qwen);
+  model.replace("config.json", R"("rope_parameters")",
+                R"("rope_scaling": {"type": "yarn", "factor": 4}, "rope_parameters")");
+  const auto plain = read_model_config(preset_qwen).spec->rotary;
+  const auto config = read_model_config(model.folder());
+  BOOST_TEST(config.max_context == 4 * 262'144);
+  BOOST_TEST(config.spec->rotary.frequencies.at(1) == plain.frequencies.at(1));
+  BOOST_TEST(config.spec->rotary.frequencies.back() == plain.frequencies.back() / 4);
+}
+
+BOOST_AUTO_TEST_CASE(rope_type_overrides_its_older_name) {
+  const model_copy model(preset_qwen);
+  model.replace("config.json", R"("rope_parameters")",
+                R"("rope_scaling": {"type": "default", "rope_type": "yarn", "factor": 4},
+                   "rope_parameters")");
+  BOOST_TEST(read_model_config(model.folder()).max_context == 4 * 262'144);
+}
+
 BOOST_AUTO_TEST_CASE(sampling_defaults_and_stop_ids_come_from_the_model) {
   const model_copy model(preset_qwen);
   model.write(
@@ -133,14 +153,15 @@ BOOST_AUTO_TEST_CASE(what_is_not_implemented_is_refused_by_field) {
            {preset_llama, "{", "{\"head_dim\": 96,", "head_dim is 96"},
            {preset_llama, "{", "{\"partial_rotary_factor\": 0.5,", "partial_rotary_factor"},
            {preset_llama, "heads\": 8", "heads\": 5", "does not divide 32 heads"},
-           {preset_llama, "\"llama3\"", "\"yarn\"", "rope_scaling.rope_type is yarn"},
+           {preset_llama, "\"llama3\"", "\"dynamic\"", "rope_scaling.rope_type is dynamic"},
            {preset_llama, "rope_type\": \"llama3", "type\": \"linear",
             "rope_scaling.type is linear"},
            {preset_llama, "\"factor\"", "\"ratio\"", "rope_scaling.factor is missing"},
            {preset_llama, "4.0", "1.0", "must be above low_freq_factor"},
            {preset_llama, "500000.0", "0", "rope_theta must be positive"},
-           {preset_qwen, "\"qwen3_5\"", "\"qwen3_5_moe\"", "model_type is qwen3_5_moe"},
-           {preset_qwen, "\"vocab", "\"quantization_config\": {}, \"vocab", "quantised"},
+           {preset_qwen, "\"qwen3_5\"", "\"qwen4\"", "model_type is qwen4"},
+           {preset_qwen, "\"vocab", "\"quantization_config\": {}, \"vocab",
+            "text_config.quantization_config"},
            {preset_qwen, "\"vocab", "\"attn_output_gate\": false, \"vocab", "attn_output_gate"},
            {preset_qwen, "dim\": 128", "dim\": 64", "text_config.linear_key_head_dim is 64"},
            {preset_qwen, "key_heads\": 16", "key_heads\": 12", "does not divide 32 heads"},

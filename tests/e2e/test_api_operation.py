@@ -63,7 +63,7 @@ def test_an_sglang_launch_line(launch):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--quantization fp8", "bfloat16"),
+        ("--kv-cache-dtype fp8", "bfloat16"),
         ("--dp-size 2", "parallelism"),
         ("--enable-hierarchical-cache", "no tier"),
         ("--made-up", "no flag"),

@@ -130,7 +130,7 @@ def config_with(**changes):
     ("changes", "cause"),
     [
         ({"config.json": config_with(model_type="gpt2")}, "gpt2"),
-        ({"config.json": config_with(dtype="float16")}, "is float16"),
+        ({"config.json": config_with(quantization_config={"quant_method": "hqq"})}, "is hqq"),
         ({"generation_config.json": b'{"top_p": 0}'}, "must be above 0"),
         ({"config.json": None}, "no config.json"),
         ({"tiktoken.model": None}, "neither tokenizer.json"),

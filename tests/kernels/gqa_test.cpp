@@ -148,7 +148,8 @@ private:
             .key_norm = form_.normed_and_gated ? key_norm : nullptr,
             .norm_epsilon = 0.25F,  // Large enough to show.
             .frequencies = key_norm + form_.shape.head_size,
-            .pairs = form_.pairs};
+            .pairs = form_.pairs,
+            .rotary_factor = 1.125F};
   }
 
   matrix<const bf16> context_of(const std::vector<bf16>& all, std::size_t index) const {

@@ -8,6 +8,7 @@
 
 #include "troupe/tests/kernels/harness/device_array.hpp"
 #include "troupe/tests/kernels/harness/device_cases.hpp"
+#include "troupe/tests/kernels/reference/quantized.hpp"
 
 using namespace troupe::kernels;
 using namespace troupe::testing;
@@ -34,20 +35,27 @@ std::set<std::int32_t> experts_of(std::span<const moe_token> tokens) {
   return experts;
 }
 
-/// A model on a device. The experts that none of `tokens` picks are NaN.
+/// A model on a device. In bf16, the experts that none of `tokens` picks are NaN.
 class layer {
 public:
-  layer(backend_factory make_backend, const moe_model& model, std::span<const moe_token> tokens)
+  layer(backend_factory make_backend, const moe_model& model, std::span<const moe_token> tokens,
+        const weight_layout& layout = {})
       : model_(model),
         device_(make_backend({.tokens = static_cast<std::int32_t>(tokens.size()), .sequences = 1})),
         router_(*device_, model.router),
         bias_(*device_, model.bias),
-        gate_up_(*device_, 2 * down_size(model.shape)),
-        down_(*device_, down_size(model.shape)) {
+        gate_up_(*device_, layout, experts() * 2 * model.shape.inner, model.shape.hidden),
+        down_(*device_, layout, experts() * model.shape.hidden, model.shape.inner) {
     device_->reserve_moe(model.shape);
+    if (gate_up_.view.is_quantized()) {
+      model_.gate_up = fill_quantized(gate_up_.view);
+      model_.down = fill_quantized(down_.view);
+      return;
+    }
     for (const auto expert : experts_of(tokens)) {
-      device_->fill_random(model.fill_gate_up(gate_up_.data(), expert));
-      device_->fill_random(model.fill_down(down_.data(), expert));
+      device_->fill_random(
+          model.fill_gate_up(reinterpret_cast<bf16*>(gate_up_.memory.data()), expert));
+      device_->fill_random(model.fill_down(reinterpret_cast<bf16*>(down_.memory.data()), expert));
     }
   }
 
@@ -68,7 +76,8 @@ public:
         return array.as_matrix(stride).column_range(0, hidden).row_range(
             first, std::min(batch, count - first));
       };
-      device_->moe({part(out), part(in), weights(), distinct.data()});
+      device_->moe({part(out), part(in), weights(), distinct.data(),
+                    model_.adds_input ? part(in) : matrix<bf16>{}});
     }
     distinct_ = distinct.download()[0];
 
@@ -100,14 +109,17 @@ public:
 
   /// Checks every `step`th token against the reference, and returns the largest error allowed.
   double check(std::span<const moe_token> tokens, std::size_t step = 1) {
-    BOOST_TEST_INFO_SCOPE(tokens.size() << " tokens, hidden " << model_.shape.hidden);
+    BOOST_TEST_INFO_SCOPE(tokens.size() << " tokens, hidden " << model_.shape.hidden << ", "
+                                        << name_of(down_.view));
     const auto actual = run(tokens);
     BOOST_TEST(distinct_ == std::ssize(experts_of(tokens)) - model_.shape.shared);
     std::vector<moe_token> sample;
     for (std::size_t token = 0; token < tokens.size(); token += step) {
       sample.push_back(tokens[token]);
     }
-    const auto expected = reference_moe(model_, sample);
+    const bool in_fp8 =
+        device_->is_gpu() && down_.view.fp8_inputs && std::ssize(tokens) > most_tokens_without_fp8;
+    const auto expected = reference_moe(model_, sample, in_fp8);
     double allowed = 0;
     for (std::size_t at = 0; at < sample.size(); ++at) {
       allowed += allowed_error_ratio * relative_error(expected.rounded[at], expected.exact[at]);
@@ -121,42 +133,50 @@ public:
   }
 
 private:
-  static std::int64_t down_size(const moe_shape& shape) {
-    return std::int64_t{shape.routed + shape.shared} * shape.hidden * shape.inner;
+  std::int32_t experts() const { return model_.shape.routed + model_.shape.shared; }
+
+  /// Returns the weights that it stands for.
+  std::vector<bf16> fill_quantized(const weight_matrix& weight) {
+    const quantized_tensor tensor(weight, weight.rows, weight.columns,
+                                  1 / std::sqrt(static_cast<float>(weight.columns)));
+    tensor.pack(*device_, {.to = weight, .rows = weight.rows});
+    return tensor.dequantize();
   }
 
   moe_weights weights() const {
+    const bool has_bias = model_.scoring == moe_scoring::sigmoid;
     return {model_.shape,
             router_.as_matrix(model_.shape.hidden),
-            bias_.data(),
-            gate_up_.as_matrix(model_.shape.hidden),
-            down_.as_matrix(model_.shape.inner),
+            has_bias ? bias_.data() : nullptr,
+            gate_up_.view,
+            down_.view,
             model_.renormalize,
-            model_.scale};
+            model_.scale,
+            model_.scoring};
   }
 
   moe_model model_;
   std::unique_ptr<backend> device_;
   device_array<bf16> router_;
   device_array<float> bias_;
-  device_array<bf16> gate_up_;
-  device_array<bf16> down_;
+  device_weights gate_up_;
+  device_weights down_;
   std::int32_t distinct_ = 0;
 };
 
 void check_batches(backend_factory make_backend, const moe_model& model,
-                   std::initializer_list<std::int32_t> sizes) {
+                   std::initializer_list<std::int32_t> sizes, const weight_layout& layout = {}) {
   const auto tokens = draw_moe_tokens(model, std::max(sizes));
-  layer tested(make_backend, model, tokens);
+  layer tested(make_backend, model, tokens, layout);
   for (const auto size : sizes) {
-    tested.check(std::span(tokens).first(size));
+    tested.check(std::span(tokens).first(size), model.shape.hidden > 1000 ? size / 16 + 1 : 1);
   }
 }
 
 }  // namespace
 
 TROUPE_DEVICE_CASE(matches_the_reference) {
-  check_batches(make_backend, moe_model(demo_shape), {1, 2, 4, 5, 17, 161, 1100});
+  check_batches(make_backend, moe_model(demo_shape), {1, 2, 4, 5, 17, 161, 300, 1100});
 }
 
 TROUPE_DEVICE_CASE(takes_sizes_that_fill_no_tile) {
@@ -195,6 +215,51 @@ TROUPE_DEVICE_CASE(gives_a_tie_to_the_lower_index) {
   std::fill(model.bias.begin(), model.bias.end(), -1.0F);
   model.bias[5] = model.bias[34] = model.bias[37] = model.bias[64] = model.bias[66] = -0.75F;
   check_batches(make_backend, model, {1, 12});
+}
+
+TROUPE_DEVICE_CASE(routes_by_softmax_and_gates_the_shared_experts) {
+  for (const auto& layout : {weight_layout{}, int4_by(32, false)}) {
+    for (const bool renormalize : {true, false}) {
+      moe_model model(
+          {.hidden = 128, .inner = 32, .routed = 512, .shared = renormalize ? 1 : 0, .top_k = 10},
+          true);
+      model.scoring = moe_scoring::softmax;
+      model.renormalize = renormalize;
+      model.adds_input = !renormalize;
+      check_batches(make_backend, model, {1, 3, 9, renormalize ? 1030 : 70}, layout);
+    }
+  }
+}
+
+TROUPE_DEVICE_CASE(adds_a_shared_expert_that_was_computed_elsewhere) {
+  for (const bool gated : {false, true}) {
+    moe_model model(demo_shape, gated);
+    model.adds_input = true;
+    check_batches(make_backend, model, {2, 20});
+    check_batches(make_backend, model, {2, 20}, fp8_by_row);
+  }
+}
+
+TROUPE_DEVICE_CASE(takes_quantised_experts) {
+  const moe_model ragged({.hidden = 352, .inner = 144, .routed = 13, .shared = 2, .top_k = 3});
+  for (const auto& layout :
+       {fp8_by_group, with_fp8_inputs(fp8_by_row), int4_by(32, true), int4_by(128, false)}) {
+    check_batches(make_backend, ragged, {1, 4, 5, 50, 130, 420}, layout);
+  }
+  check_batches(make_backend, moe_model(demo_shape), {1, 17, 161, 700},
+                with_fp8_inputs(fp8_by_block));
+}
+
+TROUPE_GPU_CASE(takes_quantised_experts_of_the_released_size) {
+  const moe_model model({.hidden = 2304, .inner = 1024, .routed = 24, .shared = 1, .top_k = 8});
+  for (const auto& layout : {with_fp8_inputs(fp8_by_block), int4_by(32, false)}) {
+    check_batches(make_backend, model, {1, 4, 30, 100, 1500}, layout);
+  }
+}
+
+TROUPE_GPU_CASE(takes_many_quantised_tasks_for_each_block) {
+  const moe_model model({.hidden = 2304, .inner = 16, .routed = 400, .shared = 1, .top_k = 8});
+  check_batches(make_backend, model, {32, 200}, int4_by(32, false));
 }
 
 TROUPE_DEVICE_CASE(tile_heights_all_work) {

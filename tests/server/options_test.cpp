@@ -77,9 +77,18 @@ BOOST_AUTO_TEST_CASE(flags_take_what_the_engine_takes) {
   BOOST_CHECK_NO_THROW(validate(parse({"--max-stop-strings", "0"}).options.engine));
 }
 
+BOOST_AUTO_TEST_CASE(only_fp8_asks_for_rounding) {
+  const auto given = [](const char* name) {
+    return parse({"--quantization", name}).options.engine.quantization;
+  };
+  BOOST_TEST((given("fp8") == quantization::fp8));
+  BOOST_TEST((given("moe_wna16") == quantization::none));
+  BOOST_TEST(is_refused({"--quantization", "bitsandbytes"}, "bitsandbytes"));
+}
+
 BOOST_AUTO_TEST_CASE(foreign_flags_are_noted_or_refused) {
   BOOST_TEST(parse({"--trust-remote", "--dtype", "bfloat16"}).notes.size() == 2U);
-  BOOST_TEST(is_refused({"--dtype", "float16"}, "--dtype float16 is not supported: weights"));
+  BOOST_TEST(is_refused({"--dtype", "float16"}, "--dtype float16 is not supported: activations"));
   BOOST_TEST(is_refused({"--allow-auto-truncate"}, "never shortens"));
 }
 

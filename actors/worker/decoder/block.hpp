@@ -52,9 +52,15 @@ struct block_context {
   std::int32_t& expert_layers;
   cache_geometry before;  ///< What the earlier blocks keep in the pool.
 
+  /// Tells the device of the products with these pieces, and returns their rows.
+  std::int32_t reserve_products(kernels::weight_pieces pieces) const;
   /// The pass `out * core(in * x)`.
   block_pass between(stack_id in, stack_id out, block_core core) const;
 };
+
+/// A gated MLP.
+block_pass build_mlp(kernels::weight_pieces gate_up, kernels::weight_pieces down,
+                     const block_context& context);
 
 block_pass build(const gqa_block& block, const block_context& context);
 block_pass build(const mla_block& block, const block_context& context);

@@ -37,7 +37,7 @@ decoder::decoder(const model_spec& spec, const model_setup& setup)
       normed_(work_.reserve<bf16>("normed", setup.limits.tokens, spec.hidden)),
       update_(work_.reserve<bf16>("update", setup.limits.tokens, spec.hidden)),
       cost_(dense_cost(spec, weights_.bytes())) {
-  if (const auto& frequencies = spec.rotary_frequencies; !frequencies.empty()) {
+  if (const auto& frequencies = spec.rotary.frequencies; !frequencies.empty()) {
     device_.upload(rotary_frequencies_.data(), frequencies.data(),
                    std::ssize(frequencies) * std::int64_t{sizeof(float)});
   }

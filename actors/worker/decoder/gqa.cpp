@@ -13,7 +13,8 @@ block_pass build(const gqa_block& block, const block_context& context) {
       .key_norm = context.weights.floats(block.key_norm),
       .norm_epsilon = context.spec.norm_epsilon,
       .frequencies = context.rotary_frequencies,
-      .pairs = static_cast<std::int32_t>(context.spec.rotary_frequencies.size())};
+      .pairs = static_cast<std::int32_t>(context.spec.rotary.frequencies.size()),
+      .rotary_factor = context.spec.rotary.factor};
   device.reserve_gqa(shape);
   context.cost.pair_flops += std::int64_t{4} * shape.query_width();
 

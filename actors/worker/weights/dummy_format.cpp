@@ -4,7 +4,7 @@
 namespace troupe::worker {
 namespace {
 
-class dummy_source final : public tensor_source {
+class dummy_source final : public wide_source {
 public:
   explicit dummy_source(const tensor_part& part)
       : part_(part), seed_(kernels::hash_bytes(0, part.name)) {}
@@ -15,15 +15,14 @@ public:
     });
   }
 
-  void write(kernels::backend& device, const tensor_window& window,
-             const kernels::weight_matrix& to) const override {
-    const auto out = to.as_bf16();
-    device.fill_random(
-        {.out = {const_cast<kernels::bf16*>(out.data), out.rows, out.columns, out.stride},
-         .seed = seed_,
-         .first_index = index(window.first_row, window.first_column),
-         .index_stride = part_.columns.whole,
-         .deviation = part_.deviation});
+  void write(staging& stage, const tensor_window& window, const kernels::weight_matrix& to,
+             std::int32_t first_row) const override {
+    const kernels::fill_random_op fill{.out = writable(to.row_range(first_row, window.rows)),
+                                       .seed = seed_,
+                                       .first_index = index(window.first_row, window.first_column),
+                                       .index_stride = part_.columns.whole,
+                                       .deviation = part_.deviation};
+    stage.queue.then([fill, &device = stage.device] { device.fill_random(fill); });
   }
 
 private:
@@ -37,7 +36,7 @@ private:
 
 }  // namespace
 
-std::unique_ptr<tensor_source> open_dummy(const tensor_part& part) {
+std::unique_ptr<wide_source> open_dummy(const tensor_part& part) {
   return std::make_unique<dummy_source>(part);
 }
 

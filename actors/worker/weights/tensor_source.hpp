@@ -3,8 +3,8 @@
 
 #include <memory>
 
+#include "troupe/actors/worker/weights/staging.hpp"
 #include "troupe/actors/worker/weights/stored_tensors.hpp"
-#include "troupe/kernels/backend.hpp"
 
 namespace troupe::worker {
 
@@ -20,22 +20,31 @@ class tensor_source {
 public:
   virtual ~tensor_source() = default;
 
-  /// The format that it has on the device, in a stack that takes any.
-  virtual kernels::weight_format format() const { return kernels::weight_format::bf16; }
+  /// The layout that it has on the device, in a stack that takes any.
+  virtual kernels::weight_layout layout() const { return {}; }
 
-  /// The window's values, row after row.
-  virtual std::vector<float> values(const tensor_window& window) const = 0;
-
-  /// Fills `to`, which has the window's size, and either `format()` or bf16.
-  virtual void write(kernels::backend& device, const tensor_window& window,
-                     const kernels::weight_matrix& to) const = 0;
+  /// Fills rows of `to` from `first_row` on. It has the window's width, and `layout()` or bf16.
+  /// The work is queued, and the source must outlive it.
+  virtual void write(staging& stage, const tensor_window& window, const kernels::weight_matrix& to,
+                     std::int32_t first_row) const = 0;
 };
 
-/// A tensor of BF16 or F32.
-std::unique_ptr<tensor_source> open_plain(const tensor_part& part, stored_tensors& stored);
+/// A tensor without scales, which can also become floats.
+class wide_source : public tensor_source {
+public:
+  /// The window's values, row after row.
+  virtual std::vector<float> values(const tensor_window& window) const = 0;
+};
+
+/// A tensor of BF16, F16 or F32.
+std::unique_ptr<wide_source> open_plain(const tensor_part& part, stored_tensors& stored);
 
 /// Random values that depend on the name alone, so every device and every rank agrees on them.
-std::unique_ptr<tensor_source> open_dummy(const tensor_part& part);
+std::unique_ptr<wide_source> open_dummy(const tensor_part& part);
+
+/// The nearest values to those of `wide` in a quantised layout.
+std::unique_ptr<tensor_source> round_to(const kernels::weight_layout& layout,
+                                        std::unique_ptr<tensor_source> wide);
 
 /// `value(row, column)` for each element of the window, row after row.
 template <class Value>
@@ -50,10 +59,10 @@ auto map_window(const tensor_window& window, const Value& value) {
   return values;
 }
 
-/// The loader alone writes to weights.
-template <class T>
-void upload(kernels::backend& device, const void* to, const std::vector<T>& values) {
-  device.upload(const_cast<void*>(to), values.data(), std::ssize(values) * std::int64_t{sizeof(T)});
+// The loader alone writes to weights, so it casts their const away.
+inline kernels::matrix<kernels::bf16> writable(const kernels::weight_matrix& weights) {
+  const auto view = weights.as_bf16();
+  return {const_cast<kernels::bf16*>(view.data), view.rows, view.columns, view.stride};
 }
 
 }  // namespace troupe::worker

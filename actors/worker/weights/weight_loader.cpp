@@ -1,15 +1,67 @@
 #include "troupe/actors/worker/weights/weight_loader.hpp"
 
+#include <chrono>
+
 #include <fmt/core.h>
 
-#include "troupe/actors/worker/weights/tensor_source.hpp"
+#include "troupe/actors/worker/weights/module_patterns.hpp"
+#include "troupe/actors/worker/weights/packed_source.hpp"
 #include "troupe/config/support/byte_size.hpp"
+#include "troupe/config/support/log.hpp"
 #include "troupe/config/support/progress_bar.hpp"
 
 namespace troupe::worker {
 namespace {
 
-using kernels::weight_format;
+using kernels::weight_layout;
+using kernels::weight_matrix;
+
+/// Chooses each tensor's source.
+class source_finder {
+public:
+  source_finder(const tensor_table& table, const weight_source& from)
+      : is_quantized_(!table.quantization.schemes.empty()),
+        patterns_(table.quantization),
+        rounds_(from.quantization == quantization::fp8) {
+    if (from.format == load_format::safetensors) {
+      stored_.emplace(from.folder, table);
+    }
+  }
+
+  std::unique_ptr<tensor_source> open(const tensor_part& part, stack_kind kind) {
+    if (stored_ && kind != stack_kind::floats) {
+      if (auto packed = open_packed(part, *stored_, patterns_.ranked_schemes(part.module()))) {
+        return packed;
+      }
+    }
+    auto wide = stored_ ? open_plain(part, *stored_) : open_dummy(part);
+    if (const auto* scheme = kind == stack_kind::any_format ? scheme_to_round_to(part) : nullptr) {
+      return round_to(layout_of(part, *scheme), std::move(wide));
+    }
+    return wide;
+  }
+
+  void check_rest() const {
+    if (stored_) {
+      stored_->check_rest();
+    }
+  }
+
+private:
+  const weight_scheme* scheme_to_round_to(const tensor_part& part) {
+    static const weight_scheme by_rows{
+        .storage = storage::fp8, .block_rows = 1, .fp8_inputs = true};
+    if (!is_quantized_) {
+      return rounds_ ? &by_rows : nullptr;
+    }
+    return stored_ ? nullptr : patterns_.scheme_of(part.module());
+  }
+
+  bool is_quantized_;
+  module_patterns patterns_;
+  bool rounds_;
+  std::optional<stored_tensors> stored_;
+};
 
 /// Some consecutive rows of a piece, and where they come from.
 struct row_copy {
@@ -17,20 +69,18 @@ struct row_copy {
   tensor_window window;
 };
 
-/// Neighbouring parts of one stack that have one format, and so lie together on the device.
+/// Neighbouring parts of one stack that have one layout, and so lie together on the device.
 struct piece {
   std::size_t stack;
-  std::optional<weight_format> format;  ///< None for floats.
+  std::optional<weight_layout> layout;  ///< None for floats.
   std::int32_t columns;
   std::int32_t rows = 0;
   std::vector<row_copy> copies;
 
-  std::int64_t row_bytes() const { return std::int64_t{columns} * (format ? 2 : 4); }
-  std::int64_t bytes() const { return kernels::round_up(rows * row_bytes(), 256); }
-
-  kernels::weight_matrix placed_at(const std::byte* address) const {
-    return kernels::matrix<const kernels::bf16>{reinterpret_cast<const kernels::bf16*>(address),
-                                                rows, columns, columns};
+  std::int64_t bytes() const {
+    return kernels::round_up(layout ? weight_matrix::bytes(*layout, rows, columns)
+                                    : std::int64_t{sizeof(float)} * rows * columns,
+                             256);
   }
 
   void append(const tensor_part& part, const std::shared_ptr<const tensor_source>& source) {
@@ -45,25 +95,29 @@ struct piece {
   }
 };
 
-std::vector<piece> plan_pieces(const tensor_table& table, std::optional<stored_tensors>& stored) {
+std::vector<piece> plan_pieces(const tensor_table& table, source_finder& finder) {
   std::vector<piece> pieces;
   for (std::size_t index = 0; index < table.stacks.size(); ++index) {
     const auto& stack = table.stacks[index];
     for (const auto& part : stack.parts) {
-      const std::shared_ptr source = stored ? open_plain(part, *stored) : open_dummy(part);
-      std::optional<weight_format> format;
+      const std::shared_ptr source = finder.open(part, stack.kind);
+      std::optional<weight_layout> layout;
       if (stack.kind != stack_kind::floats) {
-        format = stack.kind == stack_kind::bf16 ? weight_format::bf16 : source->format();
+        layout = stack.kind == stack_kind::bf16 ? weight_layout{} : source->layout();
       }
-      if (pieces.empty() || pieces.back().stack != index || pieces.back().format != format) {
-        pieces.push_back({index, format, stack.columns()});
+      const bool is_first = pieces.empty() || pieces.back().stack != index;
+      if (is_first || pieces.back().layout != layout) {
+        // A piece's product writes to a range of columns, which must start aligned.
+        if (!is_first && pieces.back().rows % kernels::row_alignment != 0) {
+          throw failure(errc::invalid_model,
+                        part.name + " must have the format of the small matrix beside it");
+        }
+        pieces.push_back({index, layout, stack.columns()});
       }
       pieces.back().append(part, source);
     }
   }
-  if (stored) {
-    stored->check_rest();
-  }
+  finder.check_rest();
   return pieces;
 }
 
@@ -81,11 +135,9 @@ void check_room(std::int64_t bytes, kernels::backend& device) {
 loaded_weights::loaded_weights(const tensor_table& table, kernels::backend& device,
                                const weight_source& source)
     : stacks_(table.stacks.size()) {
-  std::optional<stored_tensors> stored;
-  if (source.format == load_format::safetensors) {
-    stored.emplace(source.folder, table);
-  }
-  const auto pieces = plan_pieces(table, stored);
+  const auto began = std::chrono::steady_clock::now();
+  source_finder finder(table, source);
+  const auto pieces = plan_pieces(table, finder);
   for (const auto& each : pieces) {
     bytes_ += each.bytes();
   }
@@ -93,27 +145,35 @@ loaded_weights::loaded_weights(const tensor_table& table, kernels::backend& devi
   memory_ = device.allocate(bytes_);
 
   progress_bar progress("loading weights", bytes_, source.show_progress);
+  staging stage(device);
   auto* address = memory_.get();
   for (const auto& each : pieces) {
     auto& loaded = stacks_[each.stack];
-    if (each.format) {
-      loaded.pieces.push_back(each.placed_at(address));
+    if (each.layout) {
+      loaded.pieces.emplace_back(*each.layout, each.rows, each.columns, address);
     } else {
       loaded.floats = reinterpret_cast<const float*>(address);
     }
+    const auto bytes_before = [&](std::int32_t row) { return each.bytes() * row / each.rows; };
     std::int32_t row = 0;
     for (const auto& [from, window] : each.copies) {
-      if (each.format) {
-        from->write(device, window, loaded.pieces.back().row_range(row, window.rows));
+      if (each.layout) {
+        from->write(stage, window, loaded.pieces.back(), row);
       } else {
-        upload(device, address + row * each.row_bytes(), from->values(window));
+        const auto values = dynamic_cast<const wide_source&>(*from).values(window);
+        device.upload(reinterpret_cast<float*>(address) + std::int64_t{row} * each.columns,
+                      values.data(), std::ssize(values) * std::int64_t{sizeof(float)});
       }
+      progress.advance(bytes_before(row + window.rows) - bytes_before(row));
       row += window.rows;
-      progress.advance(window.rows * each.row_bytes());
     }
     address += each.bytes();
   }
-  device.synchronize();
+  stage.queue.finish();
+  if (source.show_progress) {
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
+    log::info("loaded {} of weights in {:.2f} s", format_byte_size(bytes_), taken.count());
+  }
 }
 
 }  // namespace troupe::worker

@@ -9,6 +9,7 @@ struct weight_source {
   std::string folder;
   load_format format = load_format::safetensors;
   bool show_progress = false;
+  troupe::quantization quantization = quantization::none;
 };
 
 /// The stacks of a table, in one allocation on a device.
@@ -19,7 +20,7 @@ public:
 
   std::int64_t bytes() const { return bytes_; }
 
-  /// The rows of a matrix: one piece for each run of parts that have the same format.
+  /// The rows of a matrix: one piece for each run of parts that have the same layout.
   const std::vector<kernels::weight_matrix>& pieces(stack_id id) const { return at(id).pieces; }
 
   // Without a stack, these give an empty view.

@@ -56,7 +56,9 @@ __global__ void __launch_bounds__(block_threads) encode_and_store(const gqa_stor
 
   if (threadIdx.x < encoding.pairs) {
     const float angle = static_cast<float>(op.positions[token]) * encoding.frequencies[threadIdx.x];
-    sincosf(angle, &turns[threadIdx.x].y, &turns[threadIdx.x].x);
+    float2 turn;
+    sincosf(angle, &turn.y, &turn.x);
+    turns[threadIdx.x] = {encoding.rotary_factor * turn.x, encoding.rotary_factor * turn.y};
   }
   const row_slot slot = op.slots[token];
   const float* const norm = head < heads ? encoding.query_norm : encoding.key_norm;

@@ -37,6 +37,29 @@ __device__ inline void load_box(void* to, const CUtensorMap& map, mbarrier& land
       : "memory");
 }
 
+/// How long the L2 cache should keep what a copy reads.
+struct cache_policy {
+  std::uint64_t bits;
+
+  /// What is read only once should displace nothing else.
+  __device__ explicit cache_policy(bool is_read_once) {
+    if (is_read_once) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+    }
+  }
+};
+
+__device__ inline void load_box(void* to, const CUtensorMap& map, mbarrier& landed, int column,
+                                int row, int plane, cache_policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "r"(plane), "l"(policy.bits)
+      : "memory");
+}
+
 /// Loads contiguous bytes, unswizzled. Both addresses and `bytes` are multiples of 16.
 __device__ inline void load_bytes(void* to, const void* from, int bytes, mbarrier& landed) {
   asm volatile(

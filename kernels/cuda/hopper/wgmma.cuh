@@ -68,6 +68,30 @@ __device__ __forceinline__ void wgmma(float (&sums)[Size], const std::uint32_t (
   detail::instruction<N>::template run<TransposeB>(sums, a, b.descriptor, add);
 }
 
+/// The same for FP8 operands, of which a step holds 32 summed indices.
+template <int N, int Size>
+__device__ __forceinline__ void wgmma_fp8(float (&sums)[Size], panel_operand<false> a,
+                                          panel_operand<false> b, bool add) {
+  static_assert(N / 2 <= Size);
+  detail::instruction<N>::run_fp8(sums, a.descriptor, b.descriptor, add);
+}
+
+/// For a lambda with products in it: one that is called as a function runs them one at a time.
+#define TROUPE_INLINED __attribute__((always_inline))
+
+/// Calls `use` with the least N, as a `std::integral_constant`, that is at least `width`.
+template <int Least, int Most, class Use>
+__device__ __forceinline__ void with_least_width(int width, const Use& use) {
+  constexpr int middle = (Least + Most) / 16 * 8;
+  if constexpr (Least == Most) {
+    use(std::integral_constant<int, Least>{});
+  } else if (width <= middle) {
+    with_least_width<Least, middle>(width, use);
+  } else {
+    with_least_width<middle + 8, Most>(width, use);
+  }
+}
+
 /// Orders earlier accesses to the registers of the products that follow.
 __device__ inline void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -90,6 +114,14 @@ __device__ __forceinline__ void pin(float (&sums)[Size]) {
 #pragma unroll
   for (int at = 0; at < Size; ++at) {  // nvcc does not always unroll a loop over a range.
     asm volatile("" : "+f"(sums[at])::"memory");
+  }
+}
+
+/// Makes the compiler finish two register operands before `begin_products`.
+__device__ __forceinline__ void pin(std::uint32_t (&operands)[2][4]) {
+#pragma unroll
+  for (int at = 0; at < 8; ++at) {
+    asm volatile("" : "+r"(operands[at / 4][at % 4])::"memory");
   }
 }
 

@@ -102,6 +102,14 @@ struct instruction;
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add),                 \
                      "n"(TransposeB));                                                             \
     }                                                                                              \
+    static __device__ __forceinline__ void run_fp8(float* sums, std::uint64_t a, std::uint64_t b,  \
+                                                   int add) {                                      \
+      asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #i2 ", 0;\n"                           \
+                   "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 "                     \
+                   "{" TROUPE_NAMES_##N "}, %" #i0 ", %" #i1 ", add, 1, 1;\n}"                     \
+                   : TROUPE_SUMS_##N                                                               \
+                   : "l"(a), "l"(b), "r"(add));                                                    \
+    }                                                                                              \
   };
 
 TROUPE_WGMMA_(8, 4, 5, 6, 7, 8, 9, 10)

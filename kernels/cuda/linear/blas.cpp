@@ -62,7 +62,9 @@ operand describe(matrix<T> values, std::int64_t step) {
   constexpr std::uint64_t most_that_helps = 16;
   const auto bits = reinterpret_cast<std::uintptr_t>(values.data) |
                     (static_cast<std::uint64_t>(step) * sizeof(T)) | most_that_helps;
-  return {std::is_same_v<T, float> ? CUDA_R_32F : CUDA_R_16BF,
+  return {sizeof(T) == 4   ? CUDA_R_32F
+          : sizeof(T) == 2 ? CUDA_R_16BF
+                           : CUDA_R_8F_E4M3,
           values.rows,
           values.columns,
           values.stride,
@@ -70,12 +72,15 @@ operand describe(matrix<T> values, std::int64_t step) {
           1U << std::countr_zero(bits)};
 }
 
+enum class scaling : std::uint8_t { none, by_row, by_block };
+
 struct problem {
   operand out;
   operand in;
   operand weight;
   bool inputs_are_rows;
   std::int32_t batches;
+  scaling scales = scaling::none;
 
   friend auto operator<=>(const problem&, const problem&) = default;
 };
@@ -119,13 +124,38 @@ cublasLtMatmulPreferenceOpaque_t preferences_for(const problem& shape) {
   return wishes;
 }
 
-plan make_plan(cublasLtHandle_t handle, const problem& shape) {
+/// Of an FP8 product.
+struct operand_scales {
+  const float* in = nullptr;
+  const float* weight = nullptr;
+};
+
+void set_scales([[maybe_unused]] cublasLtMatmulDescOpaque_t& product, [[maybe_unused]] scaling kind,
+                [[maybe_unused]] operand_scales scales) {
+#if CUBLAS_VERSION >= 120900
+  if (kind == scaling::none) {
+    return;
+  }
+  const auto setter = TROUPE_BLAS(cublasLtMatmulDescSetAttribute);
+  const bool by_row = kind == scaling::by_row;
+  constexpr std::int32_t rows = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+  set(setter, product, CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+      by_row ? rows : std::int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F});
+  set(setter, product, CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+      by_row ? rows : std::int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F});
+  set(setter, product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales.weight);
+  set(setter, product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales.in);
+#endif
+}
+
+plan make_plan(cublasLtHandle_t handle, const problem& shape, operand_scales scales) {
   plan made{};
   check_blas(TROUPE_BLAS(cublasLtMatmulDescInit_internal)(&made.product, sizeof made.product,
                                                           CUBLAS_COMPUTE_32F, CUDA_R_32F),
              "describe a product");
   set(TROUPE_BLAS(cublasLtMatmulDescSetAttribute), made.product, CUBLASLT_MATMUL_DESC_TRANSA,
       shape.inputs_are_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set_scales(made.product, shape.scales, scales);
   lay_out(made.out, shape.out, shape.batches);
   lay_out(made.in, shape.in, shape.batches);
   lay_out(made.weight, shape.weight, shape.batches);
@@ -152,15 +182,18 @@ public:
   library& operator=(const library&) = delete;
   ~library() { destroy_(handle_); }
 
-  template <class Out>
-  void multiply(matrix<Out> out, matrix<const bf16> in, matrix<const bf16> weight,
-                const product_options& options) {
+  template <class Out, class In>
+  void multiply(matrix<Out> out, matrix<const In> in, matrix<const In> weight,
+                const product_options& options, scaling kind = scaling::none,
+                operand_scales scales = {}) {
     if (out.empty() || options.batches == 0) {
       return;
     }
-    auto& chosen =
-        plan_for({describe(out, options.out_step), describe(in, options.in_step),
-                  describe(weight, options.weight_step), options.inputs_are_rows, options.batches});
+    auto& chosen = plan_for(
+        {describe(out, options.out_step), describe(in, options.in_step),
+         describe(weight, options.weight_step), options.inputs_are_rows, options.batches, kind},
+        scales);
+    set_scales(chosen.product, kind, scales);
     const float one = 1;
     const float zero = 0;
     check_blas(TROUPE_BLAS(cublasLtMatmul)(handle_, &chosen.product, &one, weight.data,
@@ -171,14 +204,14 @@ public:
   }
 
 private:
-  plan& plan_for(const problem& shape) {
+  plan& plan_for(const problem& shape, operand_scales scales) {
     if (const auto known = plans_.find(shape); known != plans_.end()) {
       return known->second;
     }
     if (plans_.size() == max_plans) {
       plans_.clear();
     }
-    return plans_.emplace(shape, make_plan(handle_, shape)).first->second;
+    return plans_.emplace(shape, make_plan(handle_, shape, scales)).first->second;
   }
 
   decltype(&cublasLtDestroy) destroy_ = TROUPE_BLAS(cublasLtDestroy);
@@ -200,6 +233,21 @@ void blas::multiply(matrix<bf16> out, matrix<const bf16> in, matrix<const bf16> 
 void blas::multiply(matrix<float> out, matrix<const bf16> in, matrix<const bf16> weight,
                     const product_options& options) {
   library_->multiply(out, in, weight, options);
+}
+
+bool blas::takes_fp8(const weight_matrix& weight) {
+  constexpr std::size_t least_version = 120900;
+  const bool has_its_layout = weight.scale_columns == 0 || weight.scale_rows > 1;
+  return CUBLAS_VERSION >= least_version && TROUPE_BLAS(cublasLtGetVersion)() >= least_version &&
+         has_its_layout && weight.rows % 16 == 0;
+}
+
+void blas::multiply(matrix<bf16> out, const fp8_rows& in, const weight_matrix& weight) {
+  const matrix<const std::byte> values{weight.data, weight.rows, in.values.columns,
+                                       weight.row_bytes};
+  library_->multiply<bf16, std::byte>(
+      out, in.values, values, {}, weight.scale_columns == 0 ? scaling::by_row : scaling::by_block,
+      {in.scales.data, weight.scales.data});
 }
 
 }  // namespace troupe::kernels::cuda

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "troupe/kernels/cuda/context.hpp"
+#include "troupe/kernels/cuda/quantized/fp8_rows.hpp"
 
 namespace troupe::kernels::cuda {
 
@@ -31,6 +32,12 @@ public:
                 const product_options& options = {});
   void multiply(matrix<float> out, matrix<const bf16> in, matrix<const bf16> weight,
                 const product_options& options = {});
+
+  /// Whether the product below works for `weight`, on Hopper. It needs cuBLAS 12.9.
+  static bool takes_fp8(const weight_matrix& weight);
+  /// `in` has a scale for each row if `weight` has, and otherwise for each 128 columns. Its rows
+  /// are a multiple of 4, and those of `out` are whole chunks of 16 bytes.
+  void multiply(matrix<bf16> out, const fp8_rows& in, const weight_matrix& weight);
 
 private:
   class library;

@@ -8,6 +8,8 @@
 #include "troupe/kernels/cuda/cuda_backend.hpp"
 #include "troupe/kernels/cuda/launch.cuh"
 #include "troupe/kernels/cuda/linear/blas.hpp"
+#include "troupe/kernels/cuda/linear/thin.hpp"
+#include "troupe/kernels/cuda/quantized/products.hpp"
 #include "troupe/kernels/cuda/warp.cuh"
 
 namespace troupe::kernels::cuda {
@@ -32,26 +34,8 @@ constexpr int pitch_for(int inputs) {
   return (ceil_div(inputs, chunk_inputs) | 1) * chunk_inputs;
 }
 
-/// Weights are read once in a step, so they should displace nothing else from the L2 cache.
-__device__ void copy_weights_async(bf16* to, const bf16* from) {
-  std::uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-      "l"(from), "l"(policy)
-      : "memory");
-}
-
 __device__ uint4 load_or_zeros(const bf16* from, bool exists) {
   return exists ? *reinterpret_cast<const uint4*>(from) : uint4{};
-}
-
-__device__ void store(float* to, float value) {
-  *to = value;
-}
-
-__device__ void store(bf16* to, float value) {
-  *to = narrow(value);
 }
 
 /// One block's outputs. Shared memory holds a range of columns of its weights, and below them the
@@ -119,7 +103,7 @@ public:
       for (const auto& sums : of_warp) {
         total += sums[token][row];
       }
-      store(out.row(token) + first_row() + row, total);
+      store_as(out.row(token)[first_row() + row], total);
     }
   }
 
@@ -143,7 +127,10 @@ private:
 };
 
 /// Rows too long for shared memory are taken `piece` inputs at a time.
-template <class Out, int Tiles>
+///
+/// A product `Beside` the last kernel, a gate (launch.cuh), needs nothing from it and waits for it
+/// only at the end.
+template <class Out, int Tiles, bool Beside>
 __global__ void __launch_bounds__(threads, resident_tiles / Tiles)
     stream_weights(matrix<Out> out, matrix<const bf16> in, matrix<const bf16> weight, int piece) {
   extern __shared__ uint4 shared[];
@@ -152,15 +139,18 @@ __global__ void __launch_bounds__(threads, resident_tiles / Tiles)
   for (int first = 0; first < in.columns; first += piece) {
     const int count = min(piece, in.columns - first);
     product.request_weights(weight.column_range(first, count));
-    if (first == 0) {
+    if (first == 0 && !Beside) {
       await_inputs();
     }
     product.add_products(in.column_range(first, count));
   }
   product.write(out);
+  if constexpr (Beside) {
+    await_inputs();
+  }
 }
 
-template <int Tiles, class Out>
+template <int Tiles, bool Beside = false, class Out>
 void launch_streaming(const context& on, const linear_op<Out>& op) {
   using product = block_product<Tiles>;
   const int column_bytes = (product::rows + op.in.rows) * static_cast<int>(sizeof(bf16));
@@ -170,8 +160,8 @@ void launch_streaming(const context& on, const linear_op<Out>& op) {
   const int piece = ceil_div(chunks, ceil_div(chunks, most_chunks)) * chunk_inputs;
   const auto shared_bytes =
       std::max<std::size_t>(column_bytes * pitch_for(piece), sizeof(typename product::warp_sums));
-  launch(on, stream_weights<Out, Tiles>,
-         {dim3(ceil_div(op.out.columns, product::rows)), threads, shared_bytes}, op.out, op.in,
+  const dim3 blocks(ceil_div(op.out.columns, product::rows));
+  launch(on, stream_weights<Out, Tiles, Beside>, {blocks, threads, shared_bytes}, op.out, op.in,
          op.weight.as_bf16(), piece);
 }
 
@@ -181,10 +171,12 @@ void multiply(const context& on, blas& library, const linear_op<Out>& op) {
     return;
   }
   TROUPE_ENSURE(op.in.columns > 0 && op.in.columns % row_alignment == 0);
-  // Every block reads all the tokens, so more tokens call for fewer and taller blocks.
-  if (op.in.rows <= 2) {
+  if (op.weight.is_quantized()) {
+    multiply_quantized(on, library, op);
+  } else if (op.in.rows <= 2) {
     launch_streaming<1>(on, op);
   } else if (op.in.rows <= max_tokens) {
+    // Every block reads all the tokens, so more tokens call for fewer and taller blocks.
     launch_streaming<2>(on, op);
   } else {
     library.multiply(op.out, op.in, op.weight.as_bf16());
@@ -195,6 +187,27 @@ void multiply(const context& on, blas& library, const linear_op<Out>& op) {
 
 void cuda_backend::linear(const linear_op<bf16>& op) {
   multiply(context_, *blas_, op);
+}
+
+/// Checkpoints leave DeltaNet's few rows for decay and beta in bf16, below many quantised ones.
+void cuda_backend::stacked_linear(const stacked_linear_op& op) {
+  constexpr std::int32_t most_thin_rows = 256;
+  const auto& first = op.weight.front();
+  const auto& last = op.weight.back();
+  if (op.weight.size() != 2 || !first.is_quantized() || last.is_quantized() ||
+      last.rows > most_thin_rows || op.in.empty() || op.in.rows > most_thin_tokens) {
+    backend::stacked_linear(op);
+    return;
+  }
+  const linear_op<bf16> large{op.out.column_range(0, first.rows), op.in, first};
+  const linear_op<bf16> thin{op.out.column_range(first.rows, last.rows), op.in, last};
+  if (op.in.rows <= most_streamed_tokens) {
+    linear(large);
+    launch_streaming<1, true>(context_, thin);
+  } else {
+    multiply_thin(context_, thin);
+    linear(large);
+  }
 }
 
 void cuda_backend::logits(const linear_op<float>& op) {

@@ -26,12 +26,6 @@ __device__ inline int quad_in_warp() {
   return threadIdx.x % warp_size / quad_size;
 }
 
-/// Columns `8 * index` onward, as `mma` takes them.
-template <int Size>
-__device__ __forceinline__ auto& fragment(float (&fragments)[Size], int index) {
-  return reinterpret_cast<float(&)[4]>(fragments[4 * index]);
-}
-
 /// `sums += weights * values`, for the values in shared memory from column `First` of `rows` on.
 template <int First, int Size, int Keys, int Pitch>
 __device__ __forceinline__ void add_weighted_rows(float (&sums)[Size],

@@ -132,20 +132,6 @@ __device__ void load_weights(storage& shared, const parameters& p) {
   }
 }
 
-/// `copy_async` of `bytes` from `from[index]`, if `wanted`. Written as one piece because the
-/// compiler would otherwise redo the address arithmetic under each condition, at three times the
-/// cost.
-__device__ void gather_chunk(std::uint32_t to, const uint4* from, std::uint32_t index, int bytes,
-                             bool wanted) {
-  asm volatile(
-      "{\n.reg .pred wanted;\n.reg .u64 source;\n"
-      "setp.ne.b32 wanted, %4, 0;\n"
-      "mad.wide.u32 source, %2, 16, %1;\n"
-      "@wanted cp.async.cg.shared.global [%0], [source], 16, %3;\n}" ::"r"(to),
-      "l"(from), "r"(index), "r"(bytes), "r"(static_cast<int>(wanted))
-      : "memory");
-}
-
 /// Rows beyond the tile's keep stale bytes, which reach only sums that are not stored.
 __device__ void gather_inputs(storage& shared, const parameters& p) {
   constexpr int row_chunks = panel_columns / row_alignment;
@@ -178,7 +164,7 @@ __device__ void gather_inputs(storage& shared, const parameters& p) {
       const std::uint32_t to = shared_address(shared.inputs[ring.stage].at(first_row, chunk));
 #pragma unroll
       for (int pass = 0; pass < passes; ++pass) {
-        gather_chunk(to + pass * pass_rows * panel_row_bytes, from, sources[pass],
+        gather_async(to + pass * pass_rows * panel_row_bytes, from, sources[pass], sizeof *from,
                      at < chunks ? 16 : 0, pass * pass_rows < rows_left);
       }
       shared.full[ring.stage].arrive_after_copies();
@@ -209,19 +195,6 @@ __device__ __forceinline__ void multiply(half_sums& low, half_sums& high, storag
     commit_products();
     await_products<0>();
     shared.empty[ring.stage].arrive_as_warp();
-  }
-}
-
-/// Runs `multiply` for the least number of tokens that covers the tile.
-template <int Least = 8, int Most = height, class... Arguments>
-__device__ __forceinline__ void multiply_rows(int rows, Arguments&&... arguments) {
-  constexpr int middle = (Least + Most) / 16 * 8;
-  if constexpr (Least == Most) {
-    multiply<Least>(arguments...);
-  } else if (rows <= middle) {
-    multiply_rows<Least, middle>(rows, arguments...);
-  } else {
-    multiply_rows<middle + 8, Most>(rows, arguments...);
   }
 }
 
@@ -281,7 +254,10 @@ __device__ void multiply_and_store(storage& shared, const parameters& p, int gro
     if (rows == 0) {
       return;
     }
-    multiply_rows(rows, low, high, shared, ring, group, __shfl_sync(all_lanes, now.steps, 0));
+    const int steps = __shfl_sync(all_lanes, now.steps, 0);
+    with_least_width<8, height>(rows, [&](auto tokens) TROUPE_INLINED {
+      multiply<decltype(tokens)::value>(low, high, shared, ring, group, steps);
+    });
     pin(low);
     pin(high);
     const auto part_of = [&](bf16* all, int columns, int offset) {

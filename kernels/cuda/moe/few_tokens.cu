@@ -88,6 +88,7 @@ class few_tokens {
 public:
   struct picks {
     weighted_expert of[max_tokens][moe_max_active_experts];
+    float shared_weights[max_tokens];
   };
 
   /// `vectors` holds the inputs followed by the scores, and later the activations.
@@ -102,19 +103,21 @@ public:
         vectors_(vectors) {}
 
   __device__ void prefetch_router() const {
-    for (int expert = router_warp(); expert < shape_.routed; expert += grid_warps()) {
+    for (int expert = router_warp(); expert < router_rows(); expert += grid_warps()) {
       if (lane() == 0) {
         prefetch_to_l2(op_.weights.router.row(expert), shape_.hidden * sizeof(bf16));
+      }
+      if (lane() == 0 && op_.weights.bias != nullptr && expert < shape_.routed) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(op_.weights.bias + expert));
       }
     }
   }
 
-  /// Posts each score in a counter. Its sign bit, which a score does not need, says that it is in.
+  /// Posts each logit in a counter. No bits at all mean that it is not in yet, so 0 goes as -0.
   __device__ void post_scores() const {
-    for (int unit = router_warp(); unit < tokens() * shape_.routed; unit += grid_warps()) {
-      const uint4* weights = as_chunks(op_.weights.router.row(unit % shape_.routed));
-      const uint4* input = as_chunks(op_.in.row(unit / shape_.routed));
+    for (int unit = router_warp(); unit < tokens() * router_rows(); unit += grid_warps()) {
+      const uint4* weights = as_chunks(op_.weights.router.row(unit % router_rows()));
+      const uint4* input = as_chunks(op_.in.row(unit / router_rows()));
       dot_product logit;
       for (int first = 0; first < hidden_chunks(); first += row_part::size) {
         row_part left;
@@ -126,9 +129,9 @@ public:
           logit.add(left.chunks[at], right.chunks[at]);
         }
       }
-      const float score = sigmoid(logit.total());
+      const std::uint32_t bits = __float_as_uint(logit.total());
       if (lane() == 0) {
-        posted_scores_[unit] = __float_as_uint(score) | 0x80000000U;
+        posted_scores_[unit] = bits == 0 ? 0x80000000U : bits;
       }
     }
   }
@@ -142,18 +145,21 @@ public:
     commit_copies();
     auto* scores = reinterpret_cast<expert_score*>(vectors_ + tokens() * hidden_chunks());
 #pragma unroll 1
-    for (int at = threadIdx.x; at < tokens() * shape_.routed; at += threads) {
-      const float bias = op_.weights.bias[at % shape_.routed];
+    for (int at = threadIdx.x; at < tokens() * router_rows(); at += threads) {
+      const float bias = bias_of(at % router_rows(), op_.weights);
       std::uint32_t posted = 0;
       while (posted == 0) {
         posted = posted_scores_[at];
       }
-      scores[at] = rank_expert(fabsf(__uint_as_float(posted)), bias);
+      scores[at] = rank_expert(__uint_as_float(posted), bias, op_.weights);
     }
     await_copies<0>();
     __syncthreads();
     if (const int token = warp_in_block(); token < tokens()) {
-      picked_.of[token][lane()] = pick_experts(scores + token * shape_.routed, op_.weights);
+      picked_.of[token][lane()] = pick_experts(scores + token * router_rows(), op_.weights);
+      if (lane() == 0) {
+        picked_.shared_weights[token] = shared_weight(scores + token * router_rows(), op_.weights);
+      }
     }
     __syncthreads();
   }
@@ -206,7 +212,11 @@ public:
         output.add(parts[0], activations, first, active_chunks());
         output.add(parts[1], activations, first + row_part::size, active_chunks());
       }
-      const float total = output.total();
+      float total = output.total();
+      if (!op_.shared_out.empty()) {
+        total += picked_.shared_weights[unit % tokens()] *
+                 widen(op_.shared_out.row(unit % tokens())[unit / tokens()]);
+      }
       if (lane() == 0) {
         op_.out.row(unit % tokens())[unit / tokens()] = narrow(total);
       }
@@ -216,7 +226,7 @@ public:
   /// By one block, after every block has picked.
   __device__ void clear_scores_and_count_experts() const {
 #pragma unroll 1
-    for (int at = threadIdx.x; at < tokens() * shape_.routed; at += threads) {
+    for (int at = threadIdx.x; at < tokens() * router_rows(); at += threads) {
       posted_scores_[at] = 0;
     }
     const auto expert = [&](int at) {
@@ -237,6 +247,9 @@ public:
 private:
   __device__ int tokens() const {
     return op_.in.rows;
+  }
+  __device__ int router_rows() const {
+    return op_.weights.router.rows;
   }
   __device__ int hidden_chunks() const {
     return shape_.hidden / row_alignment;
@@ -303,7 +316,7 @@ private:
   const moe_shape& shape_;
   bf16* activations_;
   std::uint32_t* arrivals_;
-  volatile std::uint32_t* posted_scores_;  ///< [tokens, routed]
+  volatile std::uint32_t* posted_scores_;  ///< [tokens, router's rows]
   picks& picked_;
   uint4* vectors_;
 };
@@ -327,8 +340,9 @@ __global__ void __launch_bounds__(threads, 1)
 
 std::size_t shared_bytes(const moe_op& op) {
   const auto& shape = op.weights.shape;
-  return op.in.rows * std::max(shape.hidden * sizeof(bf16) + shape.routed * sizeof(expert_score),
-                               active_experts(shape) * sizeof(bf16) * shape.inner);
+  return op.in.rows *
+         std::max(shape.hidden * sizeof(bf16) + op.weights.router.rows * sizeof(expert_score),
+                  active_experts(shape) * sizeof(bf16) * shape.inner);
 }
 
 }  // namespace

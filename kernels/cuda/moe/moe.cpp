@@ -1,16 +1,17 @@
 #include "troupe/kernels/cuda/cuda_backend.hpp"
 #include "troupe/kernels/cuda/moe/stages.hpp"
+#include "troupe/kernels/cuda/quantized/products.hpp"
 
 namespace troupe::kernels::cuda {
 namespace {
 
 moe_scratch lay_out(scratch_layout& layout, const moe_shape& shape, std::int32_t tokens) {
   const auto rows = std::int64_t{tokens} * active_experts(shape);
-  const auto tiles =
-      most_moe_tiles(shape, tokens, std::min(moe_tile_height, hopper::moe_tile_height));
+  const auto tiles = most_moe_tiles(shape, tokens, low_tile_height);
   return {
-      .logits = layout.take<float>(std::int64_t{moe_max_router_splits} * tokens * shape.routed),
+      .logits = layout.take<float>(std::int64_t{tokens} * round_up(shape.routed + 1, 4)),
       .picks = layout.take<moe_pick>(rows),
+      .shared_weights = layout.take<float>(tokens),
       .tokens = layout.take<std::int32_t>(std::int64_t{tokens} * all_experts(shape)),
       .first_rows = layout.take<std::int32_t>(all_experts(shape)),
       .tiles = layout.take<moe_tile>(tiles),
@@ -19,6 +20,9 @@ moe_scratch lay_out(scratch_layout& layout, const moe_shape& shape, std::int32_t
       .finished_parts = layout.take<std::int32_t>(tiles),
       .activations = layout.take<bf16>(rows * shape.inner),
       .outputs = layout.take<bf16>(rows * shape.hidden),
+      .rounded_inputs = fp8_rows::take(layout, tokens, shape.hidden, input_scaling::by_token),
+      .rounded_activations = fp8_rows::take(layout, tokens * active_experts(shape), shape.inner,
+                                            input_scaling::by_token),
   };
 }
 
@@ -39,11 +43,24 @@ void cuda_backend::moe(const moe_op& op) {
   }
   auto layout = context_.scratch();
   const auto scratch = lay_out(layout, op.weights.shape, op.in.rows);
-  if (has_few_tokens(op)) {
+  const auto& weights = op.weights;
+  const bool is_quantized = weights.gate_up.is_quantized();
+  TROUPE_ENSURE(weights.down.format == weights.gate_up.format);
+  TROUPE_ENSURE(!is_quantized || (weights.shape.hidden % (2 * weight_tile_rows) == 0 &&
+                                  weights.shape.inner % weight_tile_rows == 0));
+  if (is_quantized && op.in.rows <= most_streamed_expert_tokens) {
+    const auto width = weights.router.rows;
+    logits({{scratch.logits, op.in.rows, width, width}, op.in, weights.router});
+    stream_experts(context_, op, scratch);
+    return;
+  }
+  if (!is_quantized && has_few_tokens(op)) {
     run_few_tokens(context_, op, scratch.activations);
     return;
   }
-  if (context_.hopper()) {
+  if (is_quantized) {
+    run_quantized_experts(context_, *blas_, op, scratch);
+  } else if (context_.hopper()) {
     route_tokens(context_, *blas_, op, scratch, hopper::moe_tile_height);
     hopper::run_experts(context_, op, scratch);
   } else {

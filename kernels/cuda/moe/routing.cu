@@ -1,15 +1,12 @@
 // From tokens to tiles of rows sorted by expert, and from those rows back to tokens.
-#include "troupe/kernels/cuda/global_memory.cuh"
 #include "troupe/kernels/cuda/launch.cuh"
-#include "troupe/kernels/cuda/moe/tile_product.cuh"
+#include "troupe/kernels/cuda/linear/thin.hpp"
+#include "troupe/kernels/cuda/moe/stages.hpp"
 #include "troupe/kernels/cuda/moe/top_k.cuh"
 
 namespace troupe::kernels::cuda {
 namespace {
 
-constexpr int logit_experts = 2 * tile_product::half_width;
-/// From here on cuBLASLt's rate counts for more than our own router kernel's earlier start.
-constexpr int library_tokens = 1024;
 constexpr int pick_warps = 4;
 constexpr int plan_threads = 512;
 constexpr int combine_threads = 96;
@@ -18,63 +15,27 @@ constexpr int combine_threads = 96;
 constexpr int count_stride = 32;
 static_assert(moe_max_experts * count_stride <= context::counter_count);
 
-/// The grid is [experts, tokens, splits]; each split sums over `split_columns` inputs.
-__global__ void __launch_bounds__(tile_product::threads, 2)
-    moe_logits(const moe_op op, float* logits, int split_columns) {
-  const auto& router = op.weights.router;
-  const int first_expert = static_cast<int>(blockIdx.x) * logit_experts;
-  const int first_token = static_cast<int>(blockIdx.y) * tile_product::height;
-  const int first = static_cast<int>(blockIdx.z) * split_columns;
-  const int end = min(first + split_columns, router.columns);
-  const int experts = min(logit_experts, router.rows - first_expert);
-  if (first_token == 0 && threadIdx.x < experts) {
-    prefetch_to_l2(router.row(first_expert + threadIdx.x) + first, (end - first) * sizeof(bf16));
-  }
-  allow_next_kernel();
-  await_inputs();
-
-  tile_product product(
-      min(tile_product::height, op.in.rows - first_token),
-      [&](int row) { return op.in.row(first_token + row); },
-      [&](int half, int row) {
-        const int expert = half * tile_product::half_width + row;
-        return expert < experts ? router.row(first_expert + expert) : nullptr;
-      });
-  product.multiply(first, end);
-  logits += (std::int64_t{blockIdx.z} * op.in.rows + first_token) * router.rows + first_expert;
-  product.for_each_pair([&](int row, int column, float2 low, float2 high) {
-    const auto store = [&](int expert, float logit) {
-      if (expert < experts) {
-        logits[row * router.rows + expert] = logit;
-      }
-    };
-    store(column, low.x);
-    store(column + 1, low.y);
-    store(tile_product::half_width + column, high.x);
-    store(tile_product::half_width + column + 1, high.y);
-  });
+/// Rows of logits start at multiples of 16 bytes, as cuBLASLt's fast kernels need.
+constexpr int logit_stride(const moe_weights& weights) {
+  return round_up(weights.router.rows, 4);
 }
 
 /// A block scores `tokens` tokens together, and then a warp picks for each.
 __global__ void __launch_bounds__(pick_warps* warp_size)
-    moe_pick_experts(const moe_op op, const moe_scratch scratch, int splits, int tokens,
-                     std::int32_t* counts) {
+    moe_pick_experts(const moe_op op, const moe_scratch scratch, int tokens, std::int32_t* counts) {
   extern __shared__ expert_score scores[];
   allow_next_kernel();
   await_inputs();
   const auto& shape = op.weights.shape;
   const int first_token = static_cast<int>(blockIdx.x) * tokens;
   tokens = min(tokens, op.in.rows - first_token);
-  const float* logits = scratch.logits + std::int64_t{first_token} * shape.routed;
-  const std::int64_t split_stride = std::int64_t{op.in.rows} * shape.routed;
-#pragma unroll 2
-  for (int at = threadIdx.x; at < tokens * shape.routed; at += pick_warps * warp_size) {
-    float logit = 0;
-#pragma unroll
-    for (int split = 0; split < moe_max_router_splits; ++split) {
-      logit += split < splits ? logits[split * split_stride + at] : 0;
-    }
-    scores[at] = rank_expert(sigmoid(logit), op.weights.bias[at % shape.routed]);
+  const int width = op.weights.router.rows;
+  const int stride = logit_stride(op.weights);
+  const float* logits = scratch.logits + std::int64_t{first_token} * stride;
+#pragma unroll 4
+  for (int at = threadIdx.x; at < tokens * stride; at += pick_warps * warp_size) {
+    const int row = min(at % stride, width - 1);
+    scores[at] = rank_expert(logits[at - at % stride + row], bias_of(row, op.weights), op.weights);
   }
   __syncthreads();
 
@@ -84,7 +45,10 @@ __global__ void __launch_bounds__(pick_warps* warp_size)
     return;
   }
   const int token = first_token + warp;
-  const auto [expert, weight] = pick_experts(scores + warp * shape.routed, op.weights);
+  const auto [expert, weight] = pick_experts(scores + warp * stride, op.weights);
+  if (slot == 0) {
+    scratch.shared_weights[token] = shared_weight(scores + warp * stride, op.weights);
+  }
   if (slot < active_experts(shape)) {
     const int rank = slot < shape.top_k ? atomicAdd(&counts[expert * count_stride], 1) : token;
     scratch.picks[token * active_experts(shape) + slot] = {expert, rank, weight};
@@ -169,17 +133,22 @@ __global__ void __launch_bounds__(combine_threads)
   const int picked_row = scratch.first_rows[pick.expert] + pick.rank;
   const auto* outputs = reinterpret_cast<const uint4*>(scratch.outputs) + min(chunk, chunks - 1);
   float2 sums[4] = {};
-#pragma unroll 3
-  for (int slot = 0; slot < active; ++slot) {
-    const std::int64_t row = __shfl_sync(all_lanes, picked_row, slot);
-    const float weight = __shfl_sync(all_lanes, pick.weight, slot);
-    const uint4 loaded = __ldcs(outputs + row * chunks);
+  const auto add = [&](float weight, uint4 loaded) {
     const std::uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       sums[at].x += weight * unpack(pairs[at]).x;
       sums[at].y += weight * unpack(pairs[at]).y;
     }
+  };
+  if (!op.shared_out.empty()) {
+    add(scratch.shared_weights[blockIdx.x],
+        reinterpret_cast<const uint4*>(op.shared_out.row(blockIdx.x))[min(chunk, chunks - 1)]);
+  }
+#pragma unroll 3
+  for (int slot = 0; slot < active; ++slot) {
+    const std::int64_t row = __shfl_sync(all_lanes, picked_row, slot);
+    add(__shfl_sync(all_lanes, pick.weight, slot), __ldcs(outputs + row * chunks));
   }
   if (chunk < chunks) {
     const auto pair = [&](int at) { return pack(sums[at].x, sums[at].y); };
@@ -187,41 +156,32 @@ __global__ void __launch_bounds__(combine_threads)
   }
 }
 
-/// Returns the number of splits.
-int compute_logits(const context& on, blas& library, const moe_op& op, float* logits) {
-  const auto& shape = op.weights.shape;
-  if (op.in.rows >= library_tokens) {
-    library.multiply(matrix<float>{logits, op.in.rows, shape.routed, shape.routed}, op.in,
-                     op.weights.router);
-    return 1;
+/// cuBLASLt is slow with an odd number of rows, so it never gets the shared experts' gate.
+void compute_logits(const context& on, blas& library, const moe_op& op, float* logits) {
+  const auto& router = op.weights.router;
+  const matrix<float> out{logits, op.in.rows, router.rows, logit_stride(op.weights)};
+  const int in_library = op.in.rows > most_thin_tokens ? op.weights.shape.routed : 0;
+  if (in_library > 0) {
+    library.multiply(out.column_range(0, in_library), op.in, router.row_range(0, in_library));
   }
-  const int expert_parts = ceil_div(shape.routed, logit_experts);
-  const int token_parts = ceil_div(op.in.rows, tile_product::height);
-  const int wanted_splits =
-      std::clamp(2 * on.multiprocessors() / (expert_parts * token_parts), 1, moe_max_router_splits);
-  const int split_columns =
-      round_up(ceil_div(shape.hidden, wanted_splits), tile_product::step_columns);
-  const int splits = ceil_div(shape.hidden, split_columns);
-  launch(
-      on, moe_logits,
-      {dim3(expert_parts, token_parts, splits), tile_product::threads, tile_product::shared_bytes},
-      op, logits, split_columns);
-  return splits;
+  if (const int rest = router.rows - in_library; rest > 0) {
+    multiply_thin(on,
+                  {out.column_range(in_library, rest), op.in, router.row_range(in_library, rest)});
+  }
 }
 
 }  // namespace
 
 void route_tokens(const context& on, blas& library, const moe_op& op, const moe_scratch& scratch,
                   std::int32_t height) {
-  const auto& shape = op.weights.shape;
-  const int splits = compute_logits(on, library, op, scratch.logits);
+  compute_logits(on, library, op, scratch.logits);
 
   // While all blocks fit the device at once, latency counts, and each takes a single token.
   const int block_tokens = op.in.rows <= 8 * on.multiprocessors() ? 1 : pick_warps;
   launch(on, moe_pick_experts,
          {dim3(ceil_div(op.in.rows, block_tokens)), pick_warps * warp_size,
-          block_tokens * shape.routed * sizeof(expert_score)},
-         op, scratch, splits, block_tokens, on.counters());
+          block_tokens * logit_stride(op.weights) * sizeof(expert_score)},
+         op, scratch, block_tokens, on.counters());
   launch(on, moe_plan_tiles, {1, plan_threads}, op, scratch, height, on.counters());
 }
 

@@ -27,8 +27,9 @@ struct alignas(16) moe_tile {
 
 /// `experts` and `active` count the shared experts too.
 struct moe_scratch {
-  float* logits;             ///< [splits, tokens, routed], to be summed over the splits
+  float* logits;             ///< [tokens, router's rows]
   moe_pick* picks;           ///< [tokens, active]
+  float* shared_weights;     ///< [tokens]
   std::int32_t* tokens;      ///< [experts, tokens]: the token of each rank
   std::int32_t* first_rows;  ///< [experts]
   moe_tile* tiles;
@@ -37,6 +38,8 @@ struct moe_scratch {
   std::int32_t* finished_parts;  ///< [tiles]. Starts at zero.
   bf16* activations;             ///< [tokens * active, inner]
   bf16* outputs;                 ///< [tokens * active, hidden]
+  fp8_rows rounded_inputs;       ///< Only FP8 experts use these two.
+  fp8_rows rounded_activations;
 };
 
 constexpr std::int32_t all_experts(const moe_shape& shape) {
@@ -53,9 +56,6 @@ constexpr std::int32_t most_moe_tiles(const moe_shape& shape, std::int32_t token
   const auto rows = tokens * active_experts(shape);
   return rows / height + std::min(rows, all_experts(shape));
 }
-
-/// The most parts into which the router's sums are split, so that a small batch fills the device.
-inline constexpr std::int32_t moe_max_router_splits = 12;
 
 /// Fills `scratch` up to the activations, with tiles of up to `height` rows, a multiple of 8.
 void route_tokens(const context& on, blas& library, const moe_op& op, const moe_scratch& scratch,

@@ -11,15 +11,28 @@ namespace troupe::kernels::cuda {
 static_assert(moe_max_active_experts <= warp_size, "each lane holds one pick");
 
 struct alignas(8) expert_score {
-  std::uint32_t key;  ///< Ordered as the biased scores are. Zero once the expert is picked.
-  float score;
+  std::uint32_t key;  ///< Ordered as the experts are to be picked. Zero once the expert is picked.
+  float logit;
 };
 
+/// For any row of the router.
+__device__ inline float bias_of(int row, const moe_weights& weights) {
+  return weights.scoring == moe_scoring::sigmoid && row < weights.shape.routed ? weights.bias[row]
+                                                                               : 0;
+}
+
 /// NaN ranks below every number but above a picked expert, so the picks are valid regardless.
-__device__ inline expert_score rank_expert(float score, float bias) {
+__device__ inline expert_score rank_expert(float logit, float bias, const moe_weights& weights) {
   constexpr std::uint32_t sign = 0x80000000U;
-  const std::uint32_t bits = __float_as_uint(fmaxf(score + bias, -FLT_MAX));
-  return {(bits & sign) != 0 ? ~bits : bits | sign, score};
+  // Adding the bias also turns -0 into 0.
+  const float score = (weights.scoring == moe_scoring::sigmoid ? sigmoid(logit) : logit) + bias;
+  const std::uint32_t bits = __float_as_uint(fmaxf(score, -FLT_MAX));
+  return {(bits & sign) != 0 ? ~bits : bits | sign, logit};
+}
+
+/// The weight of the shared experts. `scores` has an entry for each row of the router.
+__device__ inline float shared_weight(const expert_score* scores, const moe_weights& weights) {
+  return weights.gates_shared() ? sigmoid(scores[weights.shape.routed].logit) : 1;
 }
 
 struct weighted_expert {
@@ -28,7 +41,7 @@ struct weighted_expert {
 };
 
 /// Returns pick l in lane l: the routed experts, best first, and then the shared ones. `scores` is
-/// [routed] in shared memory, and is used up.
+/// in shared memory, and its keys are used up.
 __device__ inline weighted_expert pick_experts(expert_score* scores, const moe_weights& weights) {
   const auto& shape = weights.shape;
   const int lane = static_cast<int>(threadIdx.x) % warp_size;
@@ -50,9 +63,24 @@ __device__ inline weighted_expert pick_experts(expert_score* scores, const moe_w
     picked = lane == slot ? winner : picked;
   }
   const bool routed = lane < shape.top_k;
-  const float score = routed ? scores[picked].score : 0;
-  const float total = weights.renormalize ? warp_sum(score) + 1e-20F : 1;
-  return {picked, routed ? weights.scale * score / total : 1};
+  const float logit = routed ? scores[picked].logit : -INFINITY;
+  float score = sigmoid(logit);
+  float total = 1;
+  if (weights.scoring == moe_scoring::softmax) {
+    const float peak = __shfl_sync(all_lanes, logit, 0);
+    score = __expf(logit - peak);
+    if (!weights.renormalize) {
+      float mass = 0;
+      for (int expert = lane; expert < shape.routed; expert += warp_size) {
+        mass += __expf(scores[expert].logit - peak);
+      }
+      total = warp_sum(mass);
+    }
+  }
+  if (weights.renormalize) {
+    total = warp_sum(score) + 1e-20F;
+  }
+  return {picked, routed ? weights.scale * score / total : shared_weight(scores, weights)};
 }
 
 }  // namespace troupe::kernels::cuda

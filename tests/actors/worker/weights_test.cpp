@@ -59,7 +59,8 @@ BOOST_AUTO_TEST_CASE(a_tensor_that_does_not_fit_the_config_is_named) {
                      "has no place in the model"));
   BOOST_TEST(
       refuses(first_shard, "embed_tokens", "embed_tokenz", "embed_tokens.weight is missing"));
-  BOOST_TEST(refuses(first_shard, "\"BF16\"", "\"I16\" ", "is I16, but must be BF16 or F32"));
+  BOOST_TEST(
+      refuses(first_shard, "\"BF16\"", "\"I16\" ", "is I16, but must be BF16 or F16 or F32"));
   BOOST_TEST(refuses(first_shard, "\"BF16\"", "\"I32\" ", "does not fit its bytes"));
   BOOST_TEST(refuses(first_shard, "\"BF16\"", "\"BF17\"", "the unknown dtype BF17"));
   BOOST_TEST(refuses(first_shard, "[1024,128]", "[1024,129]", "does not fit its bytes"));

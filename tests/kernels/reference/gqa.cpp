@@ -38,7 +38,7 @@ gqa_reference::gqa_reference(const gqa_shape& shape, const gqa_encoding& encodin
     std::vector<std::complex<double>> turns(encoding.pairs);
     for (std::int32_t pair = 0; pair < encoding.pairs; ++pair) {
       const float angle = static_cast<float>(first_position + token) * encoding.frequencies[pair];
-      turns[pair] = std::polar(1.0, double{angle});
+      turns[pair] = std::polar(double{encoding.rotary_factor}, double{angle});
     }
     for (std::int64_t index = 0; index < shape.heads + shape.key_heads; ++index) {
       const std::span head(row + index * shape.head_size, shape.head_size);

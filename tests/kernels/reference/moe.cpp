@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "troupe/kernels/random.hpp"
+#include "troupe/tests/kernels/reference/quantized.hpp"
 
 namespace troupe::testing {
 namespace {
@@ -60,9 +61,18 @@ double sigmoid(double x) {
 
 moe_routing route(const moe_model& model, const std::vector<bf16>& in) {
   const auto& shape = model.shape;
-  auto scores = product(model.router, widen(in), exact);
-  std::transform(scores.begin(), scores.end(), scores.begin(), sigmoid);
-  const auto key = [&](std::int32_t expert) { return scores[expert] + model.bias[expert]; };
+  const bool is_softmax = model.scoring == kernels::moe_scoring::softmax;
+  const auto logits = product(model.router, widen(in), exact);
+  std::vector<double> scores(shape.routed);
+  const double mass =
+      std::accumulate(logits.begin(), logits.begin() + shape.routed, 0.0,
+                      [](double sum, double logit) { return sum + std::exp(logit); });
+  std::transform(logits.begin(), logits.begin() + shape.routed, scores.begin(), [&](double logit) {
+    return is_softmax ? std::exp(logit) / mass : sigmoid(logit);
+  });
+  const auto key = [&](std::int32_t expert) {
+    return is_softmax ? logits[expert] : scores[expert] + model.bias[expert];
+  };
   std::vector<std::int32_t> order(shape.routed);
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return key(a) > key(b); });
@@ -78,9 +88,10 @@ moe_routing route(const moe_model& model, const std::vector<bf16>& in) {
   for (const auto expert : routing.experts) {
     routing.weights.push_back(model.scale * scores[expert] / (model.renormalize ? total : 1));
   }
+  routing.shared_weight = std::ssize(logits) > shape.routed ? sigmoid(logits.back()) : 1;
   for (std::int32_t shared = 0; shared < shape.shared; ++shared) {
     routing.experts.push_back(shape.routed + shared);
-    routing.weights.push_back(1);
+    routing.weights.push_back(routing.shared_weight);
   }
   return routing;
 }
@@ -89,21 +100,33 @@ struct expert_weights {
   std::vector<bf16> gate_up;
   std::vector<bf16> down;
 
-  std::vector<double> apply(const std::vector<bf16>& in, rounding round) const {
-    const auto both = product(gate_up, widen(in), round);
+  std::vector<double> apply(const std::vector<bf16>& in, rounding round, bool in_fp8) const {
+    const auto both = product(gate_up, in_fp8 ? through_fp8(widen(in)) : widen(in), round);
     std::vector<double> activations(both.size() / 2);
     for (std::size_t at = 0; at < activations.size(); ++at) {
       activations[at] = round(both[at] * sigmoid(both[at]) * both[activations.size() + at]);
     }
-    return product(down, activations, round);
+    return product(down, in_fp8 ? through_fp8(activations) : activations, round);
   }
 };
 
+expert_weights weights_of(const moe_model& model, std::int32_t expert) {
+  if (model.down.empty()) {
+    return {values_of(model.fill_gate_up(nullptr, expert)),
+            values_of(model.fill_down(nullptr, expert))};
+  }
+  const auto size = std::int64_t{model.shape.hidden} * model.shape.inner;
+  const auto* const gate_up = model.gate_up.data() + 2 * expert * size;
+  const auto* const down = model.down.data() + expert * size;
+  return {{gate_up, gate_up + 2 * size}, {down, down + size}};
+}
+
 }  // namespace
 
-moe_model::moe_model(const kernels::moe_shape& sizes)
+moe_model::moe_model(const kernels::moe_shape& sizes, bool gates_shared)
     : shape(sizes),
-      router(random_bf16(router_seed, std::int64_t{sizes.routed} * sizes.hidden,
+      router(random_bf16(router_seed,
+                         std::int64_t{sizes.routed + (gates_shared ? 1 : 0)} * sizes.hidden,
                          unit_deviation(sizes.hidden))),
       bias(random_floats(bias_seed, sizes.routed, 0.02F)) {}
 
@@ -129,10 +152,16 @@ std::vector<moe_token> draw_moe_tokens(const moe_model& model, std::int32_t coun
   return tokens;
 }
 
-moe_outputs reference_moe(const moe_model& model, std::span<const moe_token> tokens) {
+moe_outputs reference_moe(const moe_model& model, std::span<const moe_token> tokens, bool in_fp8) {
   const auto& shape = model.shape;
   const std::vector zeros(tokens.size(), std::vector<double>(shape.hidden));
   moe_outputs outputs{zeros, zeros};
+  for (std::size_t token = 0; model.adds_input && token < tokens.size(); ++token) {
+    for (std::int32_t at = 0; at < shape.hidden; ++at) {
+      outputs.exact[token][at] = outputs.rounded[token][at] =
+          tokens[token].routing.shared_weight * kernels::to_float(tokens[token].in[at]);
+    }
+  }
   std::mutex summing;
   for_each_in_parallel(shape.routed + shape.shared, [&](std::int32_t expert) {
     expert_weights weights;
@@ -143,12 +172,11 @@ moe_outputs reference_moe(const moe_model& model, std::span<const moe_token> tok
         continue;
       }
       if (weights.down.empty()) {
-        weights = {values_of(model.fill_gate_up(nullptr, expert)),
-                   values_of(model.fill_down(nullptr, expert))};
+        weights = weights_of(model, expert);
       }
       const double weight = routing.weights[found - routing.experts.begin()];
-      const auto precise = weights.apply(tokens[token].in, exact);
-      const auto rounded = weights.apply(tokens[token].in, through_bf16);
+      const auto precise = weights.apply(tokens[token].in, exact, false);
+      const auto rounded = weights.apply(tokens[token].in, through_bf16, in_fp8);
       const std::lock_guard lock(summing);
       for (std::int32_t at = 0; at < shape.hidden; ++at) {
         outputs.exact[token][at] += weight * precise[at];

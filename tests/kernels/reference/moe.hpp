@@ -12,7 +12,7 @@ namespace troupe::testing {
 
 struct moe_model {
   /// Draws a router with logits of deviation 1, and a bias large enough to change many picks.
-  explicit moe_model(const kernels::moe_shape& sizes);
+  explicit moe_model(const kernels::moe_shape& sizes, bool gates_shared = false);
 
   /// The operations that write one expert into the arrays of all.
   kernels::fill_random_op fill_gate_up(kernels::bf16* all, std::int32_t expert) const;
@@ -23,11 +23,19 @@ struct moe_model {
   std::vector<float> bias;
   bool renormalize = true;
   float scale = 2.446F;
+  kernels::moe_scoring scoring = kernels::moe_scoring::sigmoid;
+  /// If set, every token's own input is given as `shared_out`.
+  bool adds_input = false;
+
+  /// If set, these are all experts' weights, in place of the seeded ones.
+  std::vector<kernels::bf16> gate_up;
+  std::vector<kernels::bf16> down;
 };
 
 struct moe_routing {
   std::vector<std::int32_t> experts;  ///< The picked ones, then the shared ones.
   std::vector<double> weights;
+  double shared_weight = 1;
   double margin = 0;  ///< By which the last picked expert leads the next.
 };
 
@@ -40,12 +48,13 @@ struct moe_token {
 /// is drawn again. An exact tie is kept, since the lower index must win it.
 std::vector<moe_token> draw_moe_tokens(const moe_model& model, std::int32_t count);
 
-/// [tokens, hidden], without and with bf16 rounding of the intermediates.
+/// [tokens, hidden], without and with rounding of the intermediates.
 struct moe_outputs {
   std::vector<std::vector<double>> exact;
   std::vector<std::vector<double>> rounded;
 };
 
-moe_outputs reference_moe(const moe_model& model, std::span<const moe_token> tokens);
+/// `in_fp8` also rounds the inputs of the experts' products to FP8.
+moe_outputs reference_moe(const moe_model& model, std::span<const moe_token> tokens, bool in_fp8);
 
 }  // namespace troupe::testing
