@@ -13,7 +13,7 @@ from support.servers import DEVICE, assert_clean, needs_gpu
 from support.workers import tp_flags
 from troupe_tools import numerics
 from troupe_tools.models import harsh
-from troupe_tools.models.harsh_dense import DENSE_SHAPES
+from troupe_tools.models.harsh_dense import DENSE_SHAPES, EXPERT_SHAPES
 
 SMALL_POOL = ("--cache-memory", "24MiB")
 # Each is small enough to evict.
@@ -107,6 +107,38 @@ def test_decode_steps_alone_agree_with_transformers(launch, harsh_model, shape):
     checker = numerics.Checker(server, harsh.record_path(shape))
     held, figure = checker.within(checker.errors("other", 0, 700)[0], 1.5)
     assert held, figure
+
+
+@pytest.mark.parametrize("shape", EXPERT_SHAPES)
+def test_qwens_mixtures(launch, harsh_model, shape):
+    assert_passes(launch(model=harsh_model(shape)), shape)
+
+
+def is_right_cold(server, shape):
+    checker = numerics.Checker(server, harsh.record_path(shape))
+    held, figure = checker.within(checker.errors("other", 0, 700)[0], 1.5)
+    print(figure)
+    return held
+
+
+@pytest.mark.parametrize("shape", EXPERT_SHAPES)
+def test_qwens_mixtures_on_two_ranks(launch, harsh_model, shape):
+    assert is_right_cold(launch(*tp_flags(2), model=harsh_model(shape)), shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "right", "wrong"),
+    [
+        ("harsh-qwen3-moe", '"factor": 4.0', '"factor": 4.0, "attention_factor": 1'),
+        ("harsh-qwen3-moe", '"factor": 4.0', '"factor": 4.0, "beta_fast": 16'),
+        ("harsh-qwen-moe", '"num_experts_per_tok": 2', '"num_experts_per_tok": 3'),
+        ("harsh-qwen-next", '"norm_topk_prob": false', '"norm_topk_prob": true'),
+    ],
+)
+def test_the_check_fails_on_another_config(launch, harsh_model, tmp_path, shape, right, wrong):
+    config = shutil.copytree(harsh_model(shape), tmp_path / "model") / "config.json"
+    config.write_text(config.read_text().replace(right, wrong))
+    assert not is_right_cold(launch(model=config.parent), shape)
 
 
 def test_qwens_tied_head_is_its_embedding(launch, harsh_model, tmp_path):

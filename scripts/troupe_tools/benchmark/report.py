@@ -21,14 +21,23 @@ def decode_targets(*times: float, fewest_experts: int = 0) -> dict[str, Target]:
     return {decode_name(n): Target(ms, fewest_experts if n > 1 else 0) for n, ms in sizes}
 
 
+COLD = first_token_name(0, 8192)
 TARGETS = {  # By the presets' folders in config/models.
     "kimi-linear-48b": {
         **decode_targets(2.3, 25, 35, fewest_experts=200),
-        first_token_name(0, 8192): Target(115, fewest_experts=200),
+        COLD: Target(115, fewest_experts=200),
         first_token_name(32768, 17): Target(20),
     },
     "qwen3.5-9b": decode_targets(4.96, 7.65, 15.86),
     "llama-3.1-8b": decode_targets(4.7, 7.32, 15.31),
+    "kimi-linear-48b-fp8": decode_targets(1.65, 13, 20, fewest_experts=200)
+    | {COLD: Target(80, 200)},
+    "kimi-linear-48b-int4": decode_targets(1.8, 9.5, 16.5, fewest_experts=200)
+    | {COLD: Target(115, 200)},
+    "qwen3.5-27b-fp8": decode_targets(7.6, 14.5) | {COLD: Target(450)},
+    "qwen3.5-27b-int4": decode_targets(5.2, 14) | {COLD: Target(750)},
+    "qwen3.5-35b-a3b-fp8": decode_targets(2, 11.3, 20.5, fewest_experts=200)
+    | {COLD: Target(85, 200)},
 }
 
 

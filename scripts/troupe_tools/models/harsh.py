@@ -9,17 +9,61 @@ import argparse
 import math
 import shutil
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from troupe_tools import DEMO_MODEL, ROOT
-from troupe_tools.models.harsh_dense import DENSE_SHAPES, DenseShape, DenseWeights
-from troupe_tools.models.model_files import Shape, make_config, write_files
+from troupe_tools.models.harsh_dense import (
+    DENSE_SHAPES,
+    EXPERT_SHAPES,
+    DenseShape,
+    DenseWeights,
+    experts,
+    hybrid,
+)
+from troupe_tools.models.harsh_formats import Format, quantise
+from troupe_tools.models.model_files import Shape, make_config, write_files, write_json
 from troupe_tools.models.random_tensors import RandomTensors
 
-SHAPES: dict[str, Shape | DenseShape] = {
+
+class Quantised(NamedTuple):
+    shape: Shape | DenseShape
+    format: Format
+    scale_seed: int = 0
+
+
+KIMI = Shape("KMK", hidden=128, kda_heads=2, mla_heads=2, experts=6, top_k=2)
+LLAMA = DenseShape("llama", "AA", 256, 2, 2, 128, {})
+CT = "compressed-tensors"
+QUANTISED_SHAPES = {  # Each leaves out the modules that a release in its format does.
+    "harsh-block-fp8": Quantised(
+        hybrid("qwen3_5_moe", 256, experts(256, shared=1)),
+        Format("transformers", 8, (128, 128), "proj(_qkv|_z)?$"),
+    ),
+    "harsh-ct-fp8-block": Quantised(
+        hybrid("qwen3_next", 256, experts(256, shared=1)),
+        Format(CT, 8, (128, 128), "proj(_qkvz|_ba)?$"),
+    ),
+    "harsh-ct-fp8-channel": Quantised(KIMI, Format(CT, 8, (1, 0), r"(proj|mqa|w\d)$")),
+    "harsh-ct-fp8-tensor": Quantised(LLAMA, Format(CT, 8, (0, 0))),
+    "harsh-modelopt": Quantised(LLAMA, Format("modelopt", 8, (0, 0))),
+    "harsh-ct-int4": Quantised(KIMI, Format(CT, 4, (1, 32), r"w\d$")),
+    "harsh-ct-int4-zeros": Quantised(
+        hybrid("qwen3_5", 128, {}), Format(CT, 4, (1, 64), "(proj(_qkv|_z)?|lm_head)$", zeros=True)
+    ),
+    "harsh-gptq": Quantised(
+        hybrid("qwen3_5_moe", 256, experts(128, shared=1)),
+        Format("gptq", 4, (1, 128), r"experts\."),
+    ),
+    "harsh-gptq-zeros": Quantised(LLAMA, Format("gptq", 4, (1, 32), zeros=True)),
+    "harsh-awq": Quantised(LLAMA, Format("awq", 4, (1, 128), zeros=True)),
+}
+SHAPES: dict[str, Shape | DenseShape | Quantised] = {
     "harsh": Shape("KKMKM", hidden=256, kda_heads=4, mla_heads=4, experts=8, top_k=2),
     "harsh-odd": Shape("KKMKM", hidden=320, kda_heads=3, mla_heads=6, experts=12, top_k=3),
     "harsh-lopsided": Shape("MKKM", hidden=200, kda_heads=1, mla_heads=20, experts=5, top_k=1),
     **DENSE_SHAPES,
+    **EXPERT_SHAPES,
+    **QUANTISED_SHAPES,
 }
 DENSE_PARTS = ("gate_proj", "up_proj", "down_proj")
 DECAY_RATES = (0.5, 8.0, 200.0, 2.0)
@@ -32,10 +76,10 @@ def record_path(name: str) -> Path:
 
 
 class KimiWeights(RandomTensors):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, config: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.shape = shape
-        self.config = make_config(shape)
+        self.config = config or make_config(shape)
         self.normal("model.embed_tokens.weight", [self.config["vocab_size"], shape.hidden], 1.0)
         for index, kind in enumerate(shape.layers):
             layer = f"model.layers.{index}"
@@ -89,9 +133,27 @@ class KimiWeights(RandomTensors):
         self.linear(f"{prefix}.o_proj", hidden, heads * 128, 1.5)
 
 
-def write_model(folder: Path, shape: Shape | DenseShape) -> None:
-    weights = KimiWeights(shape) if isinstance(shape, Shape) else DenseWeights(shape)
-    write_files(folder, weights.config, weights.tensors)
+def make_weights(shape: Shape | DenseShape) -> KimiWeights | DenseWeights:
+    return KimiWeights(shape) if isinstance(shape, Shape) else DenseWeights(shape)
+
+
+def write_quantised(folder: Path, model: Quantised) -> None:
+    weights = make_weights(model.shape)
+    tensors, declared = quantise(weights, model.format, model.scale_seed), model.format.config()
+    config = weights.config | ({"dtype": "float16"} if model.format.is_f16 else {})
+    if model.format.library == "modelopt":
+        write_files(folder, config, tensors)
+        write_json(folder / "hf_quant_config.json", {"quantization": declared})
+    else:
+        write_files(folder, config | {"quantization_config": declared}, tensors)
+
+
+def write_model(folder: Path, shape: Shape | DenseShape | Quantised) -> None:
+    if isinstance(shape, Quantised):
+        write_quantised(folder, shape)
+    else:
+        weights = make_weights(shape)
+        write_files(folder, weights.config, weights.tensors)
     for name in ("tiktoken.model", "chat_template.jinja"):
         shutil.copyfile(DEMO_MODEL / name, folder / name)
 

@@ -27,6 +27,7 @@ class DenseShape:
     tied: bool = False
     delta_heads: int = 0
     delta_key_heads: int = 0
+    fused_layers: tuple[int, ...] = ()  # Those whose experts are stored as two tensors.
 
 
 # Its first context length is short, so that all three kinds of frequency show in 3,000 tokens.
@@ -76,6 +77,41 @@ DENSE_SHAPES = {
 }
 
 
+def experts(inner: int, shared: int = 0, **more: object) -> dict[str, Any]:
+    fields = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": inner, **more}
+    return fields | ({"shared_expert_intermediate_size": shared * inner} if shared else {})
+
+
+def hybrid(
+    family: str, hidden: int, fields: dict[str, Any], fused_layers: tuple[int, ...] = ()
+) -> DenseShape:
+    return DenseShape(
+        family,
+        "DAD",
+        hidden,
+        2,
+        1,
+        128,
+        {"rope_parameters": QWEN_ROTARY} | fields,
+        False,
+        4,
+        2,
+        fused_layers,
+    )
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+QWEN3_MOE = experts(64, norm_topk_prob=True, mlp_only_layers=[0], rope_scaling=YARN)
+QWEN3_NEXT = experts(64, shared=2, norm_topk_prob=False)
+EXPERT_SHAPES = {
+    "harsh-qwen3-moe": DenseShape(
+        "qwen3_moe", "AAA", 128, 2, 1, 128, QWEN3_AS_RELEASED | QWEN3_MOE
+    ),
+    "harsh-qwen-moe": hybrid("qwen3_5_moe", 128, experts(64, shared=1), fused_layers=(0, 1)),
+    "harsh-qwen-next": hybrid("qwen3_next", 128, QWEN3_NEXT),
+}
+
+
 def make_config(shape: DenseShape) -> dict[str, Any]:
     text = {
         "dtype": "bfloat16",
@@ -93,24 +129,24 @@ def make_config(shape: DenseShape) -> dict[str, Any]:
         "head_dim": shape.head_size,
         **shape.fields,
     }
-    if shape.family != "qwen3_5":
-        architecture = f"{shape.family.capitalize()}ForCausalLM"
-        return {"architectures": [architecture], "model_type": shape.family, **text}
-    kinds = {"A": "full_attention", "D": "linear_attention"}
-    return {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
-        "tie_word_embeddings": shape.tied,
-        "text_config": {
-            "model_type": "qwen3_5_text",
-            **text,
+    if "D" in shape.layers:
+        kinds = {"A": "full_attention", "D": "linear_attention"}
+        text |= {
             "layer_types": [kinds[letter] for letter in shape.layers],
             "linear_num_value_heads": shape.delta_heads,
             "linear_num_key_heads": shape.delta_key_heads,
             "linear_key_head_dim": 128,
             "linear_value_head_dim": 128,
             "linear_conv_kernel_dim": 4,
-        },
+        }
+    name = shape.family.capitalize().replace("_moe", "Moe").replace("_next", "Next")
+    if not shape.family.startswith("qwen3_5"):
+        return {"architectures": [f"{name}ForCausalLM"], "model_type": shape.family, **text}
+    return {
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "model_type": shape.family,
+        "tie_word_embeddings": shape.tied,
+        "text_config": {"model_type": f"{shape.family}_text", **text},
     }
 
 
@@ -119,9 +155,10 @@ class DenseWeights(RandomTensors):
         super().__init__()
         self.shape = shape
         self.config = make_config(shape)
-        self.is_hybrid = shape.family == "qwen3_5"
+        self.is_hybrid = "D" in shape.layers
+        has_vision = shape.family.startswith("qwen3_5")
         hidden = shape.hidden
-        model = "model.language_model" if self.is_hybrid else "model"
+        model = "model.language_model" if has_vision else "model"
         # A tied table is also the head, whose logits should have a deviation of about 2.
         deviation = 2 / math.sqrt(hidden) if shape.tied else 1.0
         self.normal(f"{model}.embed_tokens.weight", [VOCABULARY, hidden], deviation)
@@ -133,19 +170,41 @@ class DenseWeights(RandomTensors):
             else:
                 self.delta_net(f"{layer}.linear_attn")
             self.family_norm(f"{layer}.post_attention_layernorm", hidden)
-            self.linear(f"{layer}.mlp.gate_proj", 2 * hidden, hidden)
-            self.linear(f"{layer}.mlp.up_proj", 2 * hidden, hidden)
-            self.linear(f"{layer}.mlp.down_proj", hidden, 2 * hidden, 0.5)
+            if "num_experts" in shape.fields and index not in shape.fields.get(
+                "mlp_only_layers", []
+            ):
+                self.experts(f"{layer}.mlp", index in shape.fused_layers)
+            else:
+                self.mlp(f"{layer}.mlp", 2 * hidden)
         self.family_norm(f"{model}.norm", hidden)
         if not shape.tied:
             self.linear("lm_head", VOCABULARY, hidden, 2.0)
-        if self.is_hybrid:  # Parts that a text server must pass over.
+        if has_vision:  # Parts that a text server must pass over.
             self.norm("model.visual.merger.norm", 8)
             self.norm("mtp.norm", hidden)
 
     def family_norm(self, name: str, size: int, gain: float = 1.0) -> None:
         """Qwen3.5 multiplies by 1 + w."""
         self.normal(f"{name}.weight", [size], 0.2, mean=gain - 1 if self.is_hybrid else gain)
+
+    def mlp(self, prefix: str, inner: int) -> None:
+        self.linear(f"{prefix}.gate_proj", inner, self.shape.hidden)
+        self.linear(f"{prefix}.up_proj", inner, self.shape.hidden)
+        self.linear(f"{prefix}.down_proj", self.shape.hidden, inner, 0.5)
+
+    def experts(self, prefix: str, fused: bool) -> None:
+        hidden, fields = self.shape.hidden, self.shape.fields
+        count, inner = fields["num_experts"], fields["moe_intermediate_size"]
+        self.linear(f"{prefix}.gate", count, hidden)
+        if fused:
+            self.normal(f"{prefix}.experts.gate_up_proj", [count, 2 * inner, hidden], hidden**-0.5)
+            self.normal(f"{prefix}.experts.down_proj", [count, hidden, inner], 0.5 * inner**-0.5)
+        else:
+            for expert in range(count):
+                self.mlp(f"{prefix}.experts.{expert}", inner)
+        if width := fields.get("shared_expert_intermediate_size"):
+            self.mlp(f"{prefix}.shared_expert", width)
+            self.linear(f"{prefix}.shared_expert_gate", 1, hidden, 2.0)
 
     def attention(self, prefix: str) -> None:
         hidden, size = self.shape.hidden, self.shape.head_size
@@ -161,10 +220,12 @@ class DenseWeights(RandomTensors):
     def delta_net(self, prefix: str) -> None:
         hidden, heads = self.shape.hidden, self.shape.delta_heads
         channels = (2 * self.shape.delta_key_heads + heads) * 128
-        self.linear(f"{prefix}.in_proj_qkv", channels, hidden)
-        self.linear(f"{prefix}.in_proj_z", heads * 128, hidden)
-        self.linear(f"{prefix}.in_proj_a", heads, hidden)
-        self.linear(f"{prefix}.in_proj_b", heads, hidden)
+        if self.shape.family == "qwen3_next":
+            inputs = {"qkvz": channels + heads * 128, "ba": 2 * heads}
+        else:
+            inputs = {"qkv": channels, "z": heads * 128, "a": heads, "b": heads}
+        for part, rows in inputs.items():
+            self.linear(f"{prefix}.in_proj_{part}", rows, hidden)
         self.normal(f"{prefix}.conv1d.weight", [channels, 1, 4], 0.5)
         decays = [DECAYS[head % len(DECAYS)] for head in range(heads)]
         self.exact(f"{prefix}.A_log", [heads], [math.log(rate) for rate, _ in decays])

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -106,24 +107,34 @@ def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
         offset += len(data)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    path.write_bytes(
-        struct.pack("<Q", len(text)) + text + b"".join(data for _, _, data in tensors.values())
-    )
+    with path.open("wb") as shard:
+        shard.write(struct.pack("<Q", len(text)) + text)
+        shard.writelines(data for _, _, data in tensors.values())
 
 
-def write_files(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Two shards and an index. The cut falls inside a layer, as it can in the released files."""
+def write_files(
+    folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], shards: int = 2
+) -> None:
+    """Shards and an index. The cuts fall inside layers, as they can in the released files."""
     folder.mkdir(parents=True, exist_ok=True)
     names = list(tensors)
     weight_map: dict[str, str] = {}
-    for number, part in enumerate((names[: len(names) // 2], names[len(names) // 2 :]), 1):
-        shard = f"model-{number:05}-of-00002.safetensors"
+
+    def write(index: int) -> None:
+        part = names[index * len(names) // shards : (index + 1) * len(names) // shards]
+        shard = f"model-{index + 1:05}-of-{shards:05}.safetensors"
         write_shard(folder / shard, {name: tensors[name] for name in part})
-        weight_map |= dict.fromkeys(part, shard)
+        weight_map.update(dict.fromkeys(part, shard))
+
+    with ThreadPoolExecutor(shards) as pool:
+        list(pool.map(write, range(shards)))
     total = sum(len(data) for _, _, data in tensors.values())
     write_json(
         folder / "model.safetensors.index.json",
-        {"metadata": {"total_size": total}, "weight_map": weight_map},
+        {
+            "metadata": {"total_size": total},
+            "weight_map": {name: weight_map[name] for name in names},
+        },
     )
     write_json(folder / "config.json", config)
     write_json(

@@ -16,6 +16,7 @@ class RandomTensors:
     def __init__(self) -> None:
         self.rng = random.Random(1)
         self.tensors: dict[str, Tensor] = {}
+        self.deviations: dict[str, float] = {}  # Of the linear modules.
 
     def exact(self, name: str, shape: list[int], values: list[float]) -> None:
         self.tensors[name] = "F32", shape, struct.pack(f"<{len(values)}f", *values)
@@ -30,7 +31,8 @@ class RandomTensors:
         self.tensors[name] = "BF16", shape, bytes(data)
 
     def linear(self, name: str, rows: int, columns: int, gain: float = 1.0) -> None:
-        self.normal(f"{name}.weight", [rows, columns], gain / math.sqrt(columns))
+        self.deviations[name] = gain / math.sqrt(columns)
+        self.normal(f"{name}.weight", [rows, columns], self.deviations[name])
 
     def norm(self, name: str, size: int) -> None:
         self.normal(f"{name}.weight", [size], 0.2, mean=1.0)

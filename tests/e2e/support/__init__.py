@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("support.servers", "support.reference")
+pytest.register_assert_rewrite("support.formats", "support.servers", "support.reference")
