@@ -1,7 +1,7 @@
 """Several API keys on one server: none sees, disturbs or locks out another."""
 
 import json
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -153,8 +153,15 @@ def test_a_key_cannot_take_all_of_the_buffers(tenants):
     one, other, _ = tenants("--max-body-size", "2MiB", "--max-buffered-size", "2MiB")
     padded = {"prompt": "a", "padding": " " * 300_000}
     upload = post_bytes("/tokenize", {"prompt": "a", "padding": " " * 1_300_000})
-    with connect(one) as stalled:
-        stalled.sendall(upload.replace(b"\r\n", b"\r\nAuthorization: Bearer first\r\n", 1)[:-1])
-        wait_until(lambda: ask(one, "/tokenize", padded).status == 429, "its part is taken")
+    stalled = upload.replace(b"\r\n", b"\r\nAuthorization: Bearer first\r\n", 1)[:-1]
+    with ExitStack() as uploads:
+
+        def is_taken():
+            """A probe that overtakes an upload can get it refused, so each sends a new one."""
+            with suppress(ConnectionError):
+                uploads.enter_context(connect(one)).sendall(stalled)
+            return ask(one, "/tokenize", padded).status == 429
+
+        wait_until(is_taken, "its part is taken")
         assert ask(other, "/tokenize", padded).status == 200
     assert exchange(one, "/health", padded, method="GET").status == 413
