@@ -1,7 +1,6 @@
 #include "troupe/config/support/json.hpp"
 
 #include <bit>
-#include <charconv>
 #include <cmath>
 #include <optional>
 
@@ -69,29 +68,6 @@ void check_count(const value& place, std::size_t count, std::int32_t limit) {
   if (count > static_cast<std::size_t>(limit)) {
     place.refuse(fmt::format("has more than the {} entries that are allowed", limit));
   }
-}
-
-/// The top six bits of the code unit in the `\uXXXX` at `at`, or 0 if there is none.
-unsigned escape_block(std::string_view text, std::size_t at) {
-  unsigned unit = 0;
-  if (at + 6 <= text.size() && text.substr(at, 2) == "\\u") {
-    std::from_chars(text.data() + at + 2, text.data() + at + 6, unit, 16);
-  }
-  return unit & 0xFC00U;
-}
-
-std::string without_lone_surrogates(std::string text) {
-  constexpr unsigned high = 0xD800;
-  constexpr unsigned low = 0xDC00;
-  for (auto at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
-    const auto block = escape_block(text, at);
-    if (block == high && escape_block(text, at + 6) == low) {
-      at += 6;
-    } else if (block == high || block == low) {
-      text.replace(at + 2, 4, "fffd");
-    }
-  }
-  return text;
 }
 
 std::string describe(simdjson::error_code code, std::int32_t max_depth) {

@@ -90,6 +90,15 @@ std::string_view first_word(std::string_view text) {
   return text.substr(0, std::max<std::size_t>(text.find_first_of(" \t\r\n{}[]:,\""), 1));
 }
 
+/// The top six bits of the code unit in the `\uXXXX` at `at`, or 0 if there is none.
+unsigned escape_block(std::string_view text, std::size_t at) {
+  unsigned unit = 0;
+  if (at + 6 <= text.size() && text.substr(at, 2) == "\\u") {
+    std::from_chars(text.data() + at + 2, text.data() + at + 6, unit, 16);
+  }
+  return unit & 0xFC00U;
+}
+
 }  // namespace
 
 std::string describe_syntax_error(std::string_view text) {
@@ -117,6 +126,20 @@ std::string standard_json(std::string_view text) {
 
 std::string quote_long_integers(std::string_view text) {
   return wrap_long_integers(text, "\"", "\"");
+}
+
+std::string without_lone_surrogates(std::string text) {
+  constexpr unsigned high = 0xD800;
+  constexpr unsigned low = 0xDC00;
+  for (auto at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
+    const auto block = escape_block(text, at);
+    if (block == high && escape_block(text, at + 6) == low) {
+      at += 6;
+    } else if (block == high || block == low) {
+      text.replace(at + 2, 4, "fffd");
+    }
+  }
+  return text;
 }
 
 }  // namespace troupe::json

@@ -1,5 +1,5 @@
-// What simdjson lacks: the place of a syntax error, and the integers beyond 64 bits that Python
-// writes, as do models that learnt from it.
+// What simdjson lacks: the place of a syntax error, lone surrogates, and the integers beyond 64
+// bits that Python writes, as do models that learnt from it.
 #pragma once
 
 #include <string>
@@ -15,5 +15,8 @@ std::string standard_json(std::string_view text);
 
 /// With integers beyond 64 bits as strings, for where each digit counts.
 std::string quote_long_integers(std::string_view text);
+
+/// With U+FFFD for each escape of half a character, which JavaScript leaves when it cuts a string.
+std::string without_lone_surrogates(std::string text);
 
 }  // namespace troupe::json

@@ -16,15 +16,15 @@ struct encode_prompt {
   std::optional<std::int64_t> token_limit;  ///< Encoding may give up once it is past this.
 };
 
-/// A parameter that may be a string, for formats that write a call's values without quotes.
-struct text_parameter {
+/// For formats that write a call's values without quotes.
+struct tool_parameter {
   std::string name;
-  std::vector<std::string> other_types;  ///< What else it may be, in JSON Schema's words.
+  std::vector<std::string> types;  ///< In JSON Schema's words. Empty if the schema names none.
 };
 
 struct tool_signature {
   std::string name;
-  std::vector<text_parameter> text_parameters;
+  std::vector<tool_parameter> parameters;
 };
 
 enum class reasoning_start : std::uint8_t {
@@ -40,6 +40,7 @@ struct reply_rules {
   std::vector<token_id> forced_tokens;  ///< The reply starts with these.
   std::vector<token_id> stop_tokens;    ///< In addition to the model's and the request's.
   std::vector<tool_signature> tools;
+  bool is_one_call = false;  ///< No call after the first is wanted.
   reasoning_start reasoning = reasoning_start::never;
 };
 

@@ -48,6 +48,17 @@ def test_ids_and_chats_are_those_of_transformers(serve, name):
     assert_as_recorded(serve("--tokenizer-path", TEXT_MODELS / name), RECORDS[name], CHATS)
 
 
+def test_a_thinking_part_is_the_reasoning(serve):
+    server = serve("--tokenizer-path", TEXT_MODELS / "qwen_like")
+
+    def prompt(**reply):
+        return tokens(server, messages=[QUESTION, {"role": "assistant", **reply}])
+
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Hi."}]
+    assert prompt(content=parts) == prompt(content="Hi.", reasoning_content="Hm.")
+    assert prompt(content=parts) != prompt(content="Hi.")
+
+
 def test_a_real_tokenizer_from_the_hub(launch, tmp_path):
     config = json.loads((DEMO_MODEL / "config.json").read_text()) | {"vocab_size": 49152}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -163,5 +174,5 @@ def test_a_forced_call_and_its_result(thinker):
         second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
     )
 
-    call["function"]["arguments"] = '{"city": '
+    call["function"]["arguments"] = "Oslo"
     assert_refused(exchange(thinker, CHAT, history | request), "messages", "not a JSON object")

@@ -76,7 +76,7 @@ std::vector<std::string> read_reply(const family& reader, const generate_request
       parts.back() += call.arguments;
     }
   }
-  TROUPE_ENSURE((reason == finish_reason::tool_calls) == (calls > 0));
+  TROUPE_ENSURE(reason != finish_reason::tool_calls || calls > 0);
   return parts;
 }
 

@@ -51,10 +51,6 @@ std::optional<marker_pair> find_think_markers(std::string_view source, const voc
   return begin && end && is_used ? std::optional(marker_pair{*begin, *end}) : std::nullopt;
 }
 
-bool is_instruction(const chat_message& message) {
-  return message.role == "system" || message.role == "developer";
-}
-
 bool forces_call(const chat_prompt& chat) {
   return chat.choice == tool_choice::required || chat.choice == tool_choice::named;
 }
@@ -83,15 +79,36 @@ chat_format::chat_format(std::string_view source, const text_encoder& encoder,
                    find_call_format(source, encoder.words()),
                    find_think_markers(source, encoder.words())} {
   check_writes_messages();
+  limits_ = {.one_instruction = !writes_all_instructions(), .one_call = !writes_all_calls()};
+}
+
+jinja::traced_text chat_format::render_trial(std::vector<chat_message> messages) const {
+  const chat_prompt trial{.messages = std::move(messages)};
+  const template_variables variables(trial, jinja::value::none(), conventions_,
+                                     jinja::json_reader(client_origin));
+  return template_.render(variables.with(variables.messages(), true));
+}
+
+/// A template may refuse further system messages, but may also pass over them in silence.
+bool chat_format::writes_all_instructions() const {
+  const std::vector<chat_message> messages{{"system", "<1>"}, {"system", "<2>"},
+                                           {"user", "<3>"},   {"assistant", "<4>"},
+                                           {"system", "<5>"}, {"user", "<6>"}};
+  try {
+    const auto prompt = render_trial(messages);
+    return std::ranges::all_of(messages, [&](const chat_message& message) {
+      return !is_instruction(message) ||
+             prompt.bytes().find(message.content) != std::string_view::npos;
+    });
+  } catch (const jinja::fault&) {
+    return false;
+  }
 }
 
 /// Any text is valid Jinja, an error page too, and would then be the prompt of every chat.
 void chat_format::check_writes_messages() const {
-  const chat_prompt trial{.messages = {{"user", "Hello"}}};
-  const template_variables variables(trial, jinja::value::none(), conventions_,
-                                     jinja::json_reader(client_origin));
   try {
-    if (template_.render(variables.with(variables.messages(), true)).given().empty()) {
+    if (render_trial({{"user", "Hello"}}).given().empty()) {
       throw failure(errc::invalid_model,
                     "it is no chat template: it never writes a user's message");
     }
@@ -100,9 +117,22 @@ void chat_format::check_writes_messages() const {
   }
 }
 
+bool chat_format::writes_all_calls() const {
+  const chat_message reply{.role = "assistant",
+                           .tool_calls = {{"1", "<1>", "{}"}, {"2", "<2>", "{}"}}};
+  try {
+    const auto prompt = render_trial({{"user", "Hello"}, reply});
+    const auto writes = [&](auto name) { return prompt.bytes().find(name) != std::string::npos; };
+    return writes("<1>") == writes("<2>");
+  } catch (const jinja::fault&) {
+    return false;
+  }
+}
+
 rendered_chat chat_format::render(const chat_prompt& chat, token_buffer& output) const {
   try {
-    return write_prompt(chat, output);
+    const auto fitted = fit_history(chat, limits_);
+    return write_prompt(fitted ? *fitted : chat, output);
   } catch (const jinja::fault& fault) {
     const auto place = fault.line > 0 ? fmt::format(" at line {}", fault.line) : "";
     throw failure(errc::invalid_request,
@@ -229,8 +259,8 @@ void chat_format::add_tool_rules(const chat_prompt& chat, bool is_reasoning,
     rules.forced_tokens = std::move(forced.tokens);
   }
   // A second call could name another function.
-  if (const auto brackets = calls.brackets();
-      (is_named || !chat.parallel_tool_calls) && !brackets.empty()) {
+  rules.is_one_call = is_named || !chat.parallel_tool_calls;
+  if (const auto brackets = calls.brackets(); rules.is_one_call && !brackets.empty()) {
     rules.stop_tokens.push_back(brackets.front().end);
   }
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "troupe/actors/tokenizer/chat/history_fitting.hpp"
 #include "troupe/actors/tokenizer/chat/template_variables.hpp"
 #include "troupe/actors/tokenizer/jinja/compiled_template.hpp"
 #include "troupe/actors/tokenizer/text/text_encoder.hpp"
@@ -41,7 +42,10 @@ public:
   std::unique_ptr<reply_parser> make_parser(const reply_rules& rules) const;
 
 private:
+  jinja::traced_text render_trial(std::vector<chat_message> messages) const;
   void check_writes_messages() const;
+  bool writes_all_instructions() const;
+  bool writes_all_calls() const;
   rendered_chat write_prompt(const chat_prompt& chat, token_buffer& output) const;
   tool_declarations offered_tools(const chat_prompt& chat, jinja::json_reader& json) const;
   std::vector<std::size_t> find_boundaries(const chat_prompt& chat, bool offers_tools,
@@ -55,6 +59,7 @@ private:
   jinja::compiled_template template_;
   const text_encoder& encoder_;
   template_conventions conventions_;
+  history_limits limits_;
 };
 
 }  // namespace troupe::tokenizer

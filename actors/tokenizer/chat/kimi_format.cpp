@@ -6,6 +6,7 @@
 
 #include "troupe/actors/tokenizer/chat/call_format.hpp"
 #include "troupe/actors/tokenizer/chat/call_ids.hpp"
+#include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
 
 namespace troupe::tokenizer {
 namespace {
@@ -19,9 +20,9 @@ struct kimi_tool_markers {
   token_id section_end = 0;
 };
 
-/// Arguments pass byte for byte. Only the marker tokens count, never text that spells one. A model
-/// may break the format: markers that are out of place are dropped, and text that belongs to no
-/// named call is content.
+/// Arguments pass byte for byte, and are `{}` if there are none. Only the marker tokens count,
+/// never text that spells one. A model may break the format: markers that are out of place are
+/// dropped, and text that belongs to no named call is content.
 class kimi_reply_parser final : public reply_parser {
 public:
   /// Calls are numbered from `first_call_number`, whatever number the model writes.
@@ -66,11 +67,19 @@ public:
         break;
       case place::arguments:
         add_call(parts, {.index = calls_ - 1, .arguments = std::string(text)});
+        lacks_arguments_ = lacks_arguments_ && trim_start(text).empty();
         break;
     }
   }
 
-  void read_end(generation_delta& parts) override { add_text(parts, std::exchange(call_id_, {})); }
+  bool is_in_arguments() const override { return place_ == place::arguments; }
+
+  void read_end(generation_delta& parts) override {
+    if (std::exchange(lacks_arguments_, false)) {
+      add_call(parts, {.index = calls_ - 1, .arguments = "{}"});
+    }
+    add_text(parts, std::exchange(call_id_, {}));
+  }
 
 private:
   enum class place : std::uint8_t { content, between_calls, call_id, arguments };
@@ -85,6 +94,7 @@ private:
     add_call(parts, {calls_, format_call_id(name, first_call_number_ + calls_), name});
     ++calls_;
     call_id_.clear();
+    lacks_arguments_ = true;
     place_ = place::arguments;
   }
 
@@ -92,6 +102,7 @@ private:
   std::int32_t first_call_number_;
   std::int32_t calls_ = 0;
   place place_ = place::content;
+  bool lacks_arguments_ = false;
   std::string call_id_;  ///< Held until the arguments begin.
 };
 

@@ -8,262 +8,270 @@
 //   </function>
 //   </tool_call>
 
+#include <set>
+
 #include <fmt/core.h>
 
+#include "troupe/actors/tokenizer/chat/bare_value.hpp"
 #include "troupe/actors/tokenizer/chat/call_format.hpp"
 #include "troupe/actors/tokenizer/chat/call_ids.hpp"
-#include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
-#include "troupe/actors/tokenizer/jinja/notation.hpp"
+#include "troupe/actors/tokenizer/chat/tag_scan.hpp"
 
 namespace troupe::tokenizer {
 namespace {
 
-constexpr auto npos = std::string_view::npos;
+constexpr std::string_view call_begin = "<tool_call>";
+constexpr std::string_view call_end = "</tool_call>";
 constexpr std::string_view function_begin = "<function=";
 constexpr std::string_view function_end = "</function>";
 constexpr std::string_view parameter_begin = "<parameter=";
 constexpr std::string_view parameter_end = "</parameter>";
 
-std::string quoted_json(std::string_view text) {
-  return std::string(jinja::to_json(jinja::value::text(text)).bytes());
-}
-
-/// A JSON string without its quotes.
-std::string escaped(std::string_view text) {
-  const auto json = quoted_json(text);
-  return json.substr(1, json.size() - 2);
-}
-
-/// Removes `tag` from the start of `text`, or as much of it as has arrived.
-bool take(std::string_view& text, std::string_view tag) {
-  const auto start = text.substr(0, tag.size());
-  if (!tag.starts_with(start)) {
-    return false;
-  }
-  text.remove_prefix(start.size());
-  return true;
-}
-
-/// Whether `text` is, or may yet become, what follows a value.
-bool may_follow_value(std::string_view text) {
-  take(text, "\n");
-  if (take(text, parameter_end)) {
-    text = skip_layout(text);
-    return take(text, parameter_begin) || take(text, function_end);
-  }
-  return take(text, function_end) && skip_layout(text).empty();
-}
-
 template <class Item>
 const Item* find_named(const std::vector<Item>& items, std::string_view name) {
-  const auto found =
-      std::find_if(items.begin(), items.end(), [&](const Item& item) { return item.name == name; });
+  const auto found = std::ranges::find(items, name, &Item::name);
   return found == items.end() ? nullptr : &*found;
 }
 
-/// Accepts any number of digits, where a JSON parser stops at 64 bits.
-bool is_integer(std::string_view text) {
-  text.remove_prefix(text.starts_with('-') ? 1 : 0);
-  return text == "0" ||
-         (!text.empty() && !text.starts_with('0') && text.find_first_not_of("0123456789") == npos);
+tag_scan call_header(const tag_scan& from) {
+  return from.tag(call_begin).layout().tag(function_begin).name();
 }
 
-bool has_type(const jinja::value& given, std::string_view type) {
-  using jinja::kind;
-  return (type == "null" && given.is(kind::none)) ||
-         (type == "boolean" && given.is(kind::boolean)) ||
-         (type == "array" && given.is(kind::list)) || (type == "object" && given.is(kind::dict)) ||
-         (type == "integer" && given.is(kind::integer)) ||
-         (type == "number" && given.is_number() && !given.is(kind::boolean));
+tag_scan any_closing_tag(const tag_scan& from) {
+  return tag_scan::any({from.tag(parameter_end), from.tag(function_end), from.tag(call_end)});
 }
 
-/// A whole value as JSON. `parameter` is null unless the schema allows a string.
-std::string value_as_json(std::string_view text, const text_parameter* parameter) {
-  auto literal = trim_end(trim_start(text));
-  // The template prints these as Python does, so the model has learnt to.
-  literal = literal == "True"    ? "true"
-            : literal == "False" ? "false"
-            : literal == "None"  ? "null"
-                                 : literal;
-  const auto parsed = jinja::from_json(is_integer(literal) ? "0" : literal, jinja::template_origin);
-  const bool is_literal =
-      parsed && !parsed->is(jinja::kind::text) &&
-      (parameter == nullptr ||
-       std::any_of(parameter->other_types.begin(), parameter->other_types.end(),
-                   [&](const std::string& type) { return has_type(*parsed, type); }));
-  return is_literal ? std::string(literal) : quoted_json(text);
-}
-
-/// Only the outermost tags are tokens. A value has no quotes, so the tool's schema tells a string
-/// from a number. One that can only be a string streams; any other is held until it ends. Nor is a
-/// value escaped, so a closing tag ends it only if the format's next tag or the call's end follows.
-/// Missing closing tags are forgiven, and text that belongs to no value is content.
+/// Nothing is escaped, so a tag counts only where the tags around it make sense of it, and is text
+/// anywhere else. That holds for the two that are tokens as well. Missing and spare tags are
+/// forgiven, and text that belongs to no value is content. A value that can only be a string
+/// streams; any other is held until it ends.
 class qwen_reply_parser final : public reply_parser {
 public:
   /// `rules` outlive the parser.
   qwen_reply_parser(marker_pair call, const reply_rules& rules) : call_(call), rules_(rules) {}
 
   bool is_marker(token_id token) const override {
-    return token == call_.end || (token == call_.begin && place_ != place::value);
+    return token == call_.begin || token == call_.end;
   }
 
   std::optional<call_opening> opening_of(token_id token) const override {
-    return token == call_.begin ? std::optional(call_opening{"<tool_call>", function_begin})
+    return token == call_.begin ? std::optional(call_opening{call_begin, function_begin})
                                 : std::nullopt;
   }
 
+  bool is_in_arguments() const override {
+    return place_ == place::value_start || place_ == place::value;
+  }
+
   void read_marker(token_id token, generation_delta& parts) override {
-    close_call(parts);
-    if (token == call_.begin) {
-      place_ = place::header;
-    }
+    read_text(token == call_.begin ? call_begin : call_end, parts);
   }
 
   void read_text(std::string_view text, generation_delta& parts) override {
-    while (!text.empty()) {
-      const auto piece = text.substr(0, std::min(text.find('>'), text.size()) + 1);
-      text.remove_prefix(piece.size());
-      read_piece(piece, parts);
+    held_ += text;
+    std::string_view rest = held_;
+    while (!rest.empty() && advance(rest, parts)) {
     }
+    held_.erase(0, held_.size() - rest.size());
   }
 
   void read_end(generation_delta& parts) override {
-    close_call(parts);
-    add_text(parts, content_.flush());
+    if (is_in_arguments()) {
+      const auto rest = std::exchange(held_, {});
+      const bool has_closing_tag = rest.find('>') != std::string::npos;
+      // A `</tool_call>` alone may have been part of the value, or its end. The arguments then stay
+      // open, so that nobody runs them.
+      if (has_closing_tag ? rules_.is_one_call && trim_start(rest) == call_end : holds_call_end_) {
+        const auto json = as_json_string(value_);
+        add_arguments(streams_value() ? "" : json.substr(0, json.size() - 1), parts);
+        return;
+      }
+      const bool is_layout = has_closing_tag || rest == "\n";
+      add_to_value(is_layout ? "" : rest, parts);
+      close_value(parts);
+    }
+    if (place_ == place::between_values) {
+      close_call(parts);
+    }
+    read_cut(parts);
   }
 
   void read_cut(generation_delta& parts) override {
-    if (place_ == place::content) {
+    if (place_ == place::content || place_ == place::after_call) {
+      add_text(parts, content_.push(std::exchange(held_, {})));
       add_text(parts, content_.flush());
     }
   }
 
 private:
-  enum class place : std::uint8_t { content, header, between_values, value };
+  enum class place : std::uint8_t { content, between_values, value_start, value, after_call };
 
-  /// Takes text up to and including a ">", or without one.
-  void read_piece(std::string_view piece, generation_delta& parts) {
-    if (place_ == place::content) {
-      add_text(parts, content_.push(piece));
-      return;
-    }
-    const bool opens_line = std::exchange(at_value_start_, false) && piece.starts_with('\n');
-    held_ += piece.substr(opens_line ? 1 : 0);
-    if (place_ == place::value) {
-      read_value(parts);
-    } else if (piece.ends_with('>') && place_ == place::header) {
-      read_header(parts);
-    } else if (piece.ends_with('>')) {
-      read_tag(parts);
+  /// Takes something from the start of `text`, or moves to another place. False if it must wait for
+  /// more text.
+  bool advance(std::string_view& text, generation_delta& parts) {
+    switch (place_) {
+      case place::between_values:
+        return advance_between_values(text, parts);
+      case place::value_start:
+        at_line_start_ = text.starts_with('\n');
+        text.remove_prefix(at_line_start_ ? 1 : 0);
+        place_ = place::value;
+        return true;
+      case place::value:
+        return advance_in_value(text, parts);
+      default:
+        return advance_in_content(text, parts);
     }
   }
 
-  void read_header(generation_delta& parts) {
-    const auto tag = trim_start(std::string_view(held_).substr(0, held_.size() - 1));
-    const std::string name(tag.starts_with(function_begin)
-                               ? trim_end(trim_start(tag.substr(function_begin.size())))
-                               : "");
-    if (name.empty()) {
-      close_call(parts);
-      return;
+  /// At least a byte, and up to where a tag or the line break before one may start.
+  static std::string_view take_plain(std::string_view& text) {
+    const auto plain = text.substr(0, text.find_first_of("<\n", 1));
+    text.remove_prefix(plain.size());
+    return plain;
+  }
+
+  bool advance_in_content(std::string_view& text, generation_delta& parts) {
+    const tag_scan start(text);
+    const auto may_call = start.only_if(calls_ == 0 || !rules_.is_one_call);
+    const auto marked = call_header(may_call);
+    // Models also leave out the first tag. Prose is unlikely to have all of this.
+    auto bare = may_call.only_if(at_line_start_).tag(function_begin).name();
+    bare = bare.only_if(bare.is_match() && find_named(rules_.tools, bare.named()) != nullptr);
+    const auto sequel =
+        tag_scan::any({bare.layout().tag(parameter_begin), bare.layout().tag(function_end)});
+    const auto spare = any_closing_tag(start.only_if(place_ == place::after_call));
+    if (marked.is_match() || sequel.is_match()) {
+      const auto& header = marked.is_match() ? marked : bare;
+      open_call(std::string(header.named()), parts);
+      text = header.rest();
+    } else if (spare.is_match()) {
+      text = spare.rest();
+    } else if (marked.is_open() || sequel.is_open() || spare.is_open()) {
+      return false;
+    } else {
+      const auto plain = take_plain(text);
+      at_line_start_ = plain.ends_with('\n');
+      place_ = trim_start(plain).empty() ? place_ : place::content;
+      add_text(parts, content_.push(plain));
     }
+    return true;
+  }
+
+  bool advance_between_values(std::string_view& text, generation_delta& parts) {
+    const tag_scan start(text);
+    const auto key = start.tag(parameter_begin).name();
+    const auto spare = start.tag(parameter_end);
+    const auto end =
+        tag_scan::any({start.tag(function_end), start.tag(call_end), start.tag(call_begin)});
+    if (key.is_match()) {
+      open_value(key.named(), parts);
+      text = key.rest();
+    } else if (spare.is_match()) {
+      text = spare.rest();
+    } else if (end.is_match()) {
+      close_call(parts);
+    } else if (key.is_open() || spare.is_open() || end.is_open()) {
+      return false;
+    } else {
+      stray_ += take_plain(text);
+    }
+    return true;
+  }
+
+  bool advance_in_value(std::string_view& text, generation_delta& parts) {
+    const bool breaks_line = text.starts_with('\n');
+    const tag_scan start(text.substr(breaks_line ? 1 : 0));
+    const auto closed = start.tag(parameter_end).layout();
+    const auto key = start.only_if(breaks_line || at_line_start_).tag(parameter_begin).name();
+    const auto call_ended = start.tag(call_end).layout();
+    const auto end =
+        tag_scan::any({closed.tag(parameter_begin), closed.tag(function_end), closed.tag(call_end),
+                       // The value was left open:
+                       start.tag(function_end).layout().tag(call_end), call_header(call_ended),
+                       call_ended.tag(function_begin).name(),
+                       key.only_if(key.is_match() && is_still_to_come(key.named()))});
+    if (end.is_match()) {
+      close_value(parts);
+    } else if (end.is_open()) {
+      return false;
+    } else {
+      holds_call_end_ = holds_call_end_ || text.starts_with(call_end);
+      at_line_start_ = false;
+      add_to_value(take_plain(text), parts);
+    }
+    return true;
+  }
+
+  const tool_parameter* find_parameter(std::string_view key) const {
+    return tool_ == nullptr ? nullptr : find_named(tool_->parameters, key);
+  }
+
+  bool is_still_to_come(std::string_view key) const {
+    const auto* parameter = find_parameter(key);
+    return parameter != nullptr && !given_.contains(parameter);
+  }
+
+  void open_call(const std::string& name, generation_delta& parts) {
     add_call(parts, {calls_, format_call_id(name, rules_.first_call_number + calls_), name, "{"});
     tool_ = find_named(rules_.tools, name);
     ++calls_;
     content_.trim_here();
-    held_.clear();
-    has_values_ = false;
+    given_.clear();
     place_ = place::between_values;
   }
 
-  void read_tag(generation_delta& parts) {
-    const auto text = std::exchange(held_, {});
-    if (text.ends_with(function_end)) {
-      stray_ += text.substr(0, text.size() - function_end.size());
-      close_call(parts);
-    } else if (const auto start = text.find(parameter_begin); start != npos) {
-      stray_ += text.substr(0, start);
-      const auto key = std::string_view(text).substr(start + parameter_begin.size());
-      open_value(trim_end(trim_start(key.substr(0, key.size() - 1))), parts);
-    } else {
-      stray_ += text;
-    }
-  }
-
-  void read_value(generation_delta& parts) {
-    std::size_t decided = 0;
-    while (!may_follow_value(std::string_view(held_).substr(decided))) {
-      ++decided;
-    }
-    add_to_value(std::string_view(held_).substr(0, decided), parts);
-    held_.erase(0, decided);
-
-    const auto next_tag = std::min(held_.find(parameter_begin), held_.find(function_end));
-    if (next_tag != npos && trim_start(held_).starts_with(parameter_end)) {
-      held_.erase(0, next_tag);
-      close_value(parts);
-      if (held_.ends_with('>')) {
-        read_tag(parts);
-      }
-    }
-  }
-
   void open_value(std::string_view key, generation_delta& parts) {
-    parameter_ = tool_ == nullptr ? nullptr : find_named(tool_->text_parameters, key);
-    add_arguments(std::exchange(has_values_, true) ? ", " : "", parts);
-    add_arguments(quoted_json(key) + (streams_value() ? ": \"" : ": "), parts);
-    at_value_start_ = true;
-    place_ = place::value;
+    const auto* parameter = find_parameter(key);
+    types_ = parameter == nullptr ? std::span<const std::string>() : parameter->types;
+    add_arguments(given_.empty() ? "" : ", ", parts);
+    add_arguments(as_json_string(key) + (streams_value() ? ": \"" : ": "), parts);
+    given_.insert(parameter);
+    holds_call_end_ = false;
+    place_ = place::value_start;
   }
 
   void add_to_value(std::string_view text, generation_delta& parts) {
     if (streams_value()) {
-      add_arguments(escaped(text), parts);
+      const auto json = as_json_string(text);
+      add_arguments(std::string_view(json).substr(1, json.size() - 2), parts);
     } else {
       value_ += text;
     }
   }
 
   void close_value(generation_delta& parts) {
-    add_arguments(streams_value() ? "\"" : value_as_json(value_, parameter_), parts);
+    add_arguments(streams_value() ? "\"" : bare_value_as_json(value_, types_), parts);
     value_.clear();
-    at_value_start_ = false;
     place_ = place::between_values;
   }
 
   void close_call(generation_delta& parts) {
-    if (place_ == place::value) {
-      const auto rest = std::exchange(held_, {});
-      const bool is_layout = rest == "\n" || rest.find('>') != npos;
-      add_to_value(is_layout ? "" : rest, parts);
-      close_value(parts);
-    }
-    if (place_ == place::between_values) {
-      add_arguments("}", parts);
-    }
+    add_arguments("}", parts);
     add_text(parts, content_.push(trim_end(std::exchange(stray_, {}))));
-    add_text(parts, content_.push(std::exchange(held_, {})));
-    place_ = place::content;
+    at_line_start_ = true;
+    place_ = place::after_call;
   }
 
   void add_arguments(std::string_view json, generation_delta& parts) const {
     add_call(parts, {.index = calls_ - 1, .arguments = std::string(json)});
   }
 
-  bool streams_value() const { return parameter_ != nullptr && parameter_->other_types.empty(); }
+  bool streams_value() const { return types_.size() == 1 && types_.front() == "string"; }
 
   marker_pair call_;
   const reply_rules& rules_;
   place place_ = place::content;
+  bool at_line_start_ = true;
+  bool holds_call_end_ = false;  ///< In this value.
   trimmed_stream content_;
-  std::string held_;   ///< Of a header or tag, or what may follow the value.
+  std::string held_;   ///< What may be the start of a row of tags.
   std::string value_;  ///< Unless it streams.
   std::string stray_;  ///< Content from inside a call, which follows it.
   std::int32_t calls_ = 0;
-  const tool_signature* tool_ = nullptr;  ///< Null if the call is of a tool that was not offered.
-  bool has_values_ = false;
-  bool at_value_start_ = false;
-  const text_parameter* parameter_ = nullptr;  ///< Null unless the value may be a string.
+  const tool_signature* tool_ = nullptr;   ///< Null if the call is of a tool that was not offered.
+  std::set<const tool_parameter*> given_;  ///< In this call. Null stands for undeclared ones.
+  std::span<const std::string> types_;     ///< Of this value.
 };
 
 class qwen_format final : public call_format {

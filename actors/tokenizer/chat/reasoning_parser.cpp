@@ -7,7 +7,8 @@ namespace troupe::tokenizer {
 namespace {
 
 /// Reasoning comes once, at the start, and the white space around it is dropped. A tool call ends
-/// it too, since models forget to; a call's marker that the model only quotes does not.
+/// it too, since models forget to, and the `</think>` that may still follow is not shown. A call's
+/// marker that the model only quotes does not end it.
 class reasoning_parser final : public reply_parser {
 public:
   reasoning_parser(marker_pair think, bool is_open, std::unique_ptr<reply_parser> answer)
@@ -22,6 +23,7 @@ public:
       return token == think_.end || (answer_ && answer_->opening_of(token));
     }
     return (place_ == place::start && token == think_.begin) ||
+           (lacks_end_ && token == think_.end && !answer_->is_in_arguments()) ||
            (answer_ && answer_->is_marker(token));
   }
 
@@ -32,7 +34,7 @@ public:
     if (token == think_.begin) {
       place_ = place::reasoning;
     } else if (token == think_.end) {
-      place_ = place::before_answer;
+      place_ = std::exchange(lacks_end_, false) ? place::answer : place::before_answer;
     } else if (const auto opening = answer_->opening_of(token); opening && is_reasoning()) {
       call_ = possible_call{token, *opening, {}};
       settle_call(false, parts);
@@ -96,6 +98,7 @@ private:
     const auto& [marker, opening, text] = *call_;
     if (skip_layout(text).starts_with(opening.sequel)) {
       place_ = place::answer;
+      lacks_end_ = true;
       answer_->read_marker(marker, parts);
       answer_->read_text(text, parts);
       call_.reset();
@@ -111,6 +114,7 @@ private:
   std::unique_ptr<reply_parser> answer_;
   trimmed_stream reasoning_;
   std::optional<possible_call> call_;
+  bool lacks_end_ = false;  ///< A call has ended the reasoning, and no `</think>` has come yet.
 };
 
 }  // namespace

@@ -27,6 +27,7 @@ public:
     return is_marker(token) ? std::optional(call_opening()) : std::nullopt;
   }
   virtual bool is_reasoning() const { return false; }
+  virtual bool is_in_arguments() const { return false; }
 
   virtual void read_marker(token_id token, generation_delta& parts) = 0;
   virtual void read_text(std::string_view text, generation_delta& parts) = 0;

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "troupe/config/support/json.hpp"
 #include "troupe/config/support/json_syntax.hpp"
 
 namespace troupe::tokenizer {
@@ -117,20 +118,29 @@ value template_variables::make_message(const chat_message& message, bool stays_o
   return value::dict(std::move(members));
 }
 
+/// A reply that was cut short can leave an object open. Clients send it back all the same.
+value template_variables::read_arguments(const tool_call& call) {
+  const std::string_view text = call.arguments;
+  const auto object = json_.read(
+      text.empty() ? "{}" : json::without_lone_surrogates(json::quote_long_integers(text)));
+  if (object && object->is(jinja::kind::dict)) {
+    return *object;
+  }
+  if (!text.starts_with('{')) {
+    throw failure(
+        errc::invalid_request,
+        fmt::format("the arguments of the call {} of {} in messages are not a JSON object",
+                    json::excerpt(call.id), json::excerpt(call.name)),
+        "messages");
+  }
+  return value::dict({member("unfinished_arguments", client_text(text))});
+}
+
 value template_variables::make_call(const tool_call& call, std::string_view native_id) {
   const bool is_kimis = conventions_.are_kimis();
-  const auto arguments =
-      is_kimis
-          ? client_text(call.arguments)
-          : json_.read(call.arguments.empty() ? "{}" : json::quote_long_integers(call.arguments));
-  if (!is_kimis && !(arguments && arguments->is(jinja::kind::dict))) {
-    throw failure(errc::invalid_request,
-                  fmt::format("the arguments of a call in messages[{}] are not a JSON object",
-                              messages_.size()),
-                  "messages");
-  }
+  const auto arguments = is_kimis ? client_text(call.arguments) : read_arguments(call);
   const auto function =
-      value::dict({member("name", client_text(call.name)), member("arguments", *arguments)});
+      value::dict({member("name", client_text(call.name)), member("arguments", arguments)});
   return value::dict({member("id", client_text(is_kimis ? native_id : call.id)),
                       member("type", own_text("function")), member("function", function)});
 }

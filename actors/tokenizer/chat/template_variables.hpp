@@ -58,6 +58,7 @@ private:
   jinja::value role_of(const chat_message& message);
   void add_arguments(std::string_view json);
   jinja::value make_message(const chat_message& message, bool stays_open);
+  jinja::value read_arguments(const tool_call& call);
   jinja::value make_call(const tool_call& call, std::string_view native_id);
   std::optional<message_body> replay(const chat_message& message, bool stays_open);
   jinja::traced_text spell(std::span<const token_id> tokens);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -66,64 +67,88 @@ value follow_reference(value root, std::string_view pointer) {
   return root;
 }
 
-/// The types that a parameter's schema names: itself, in its alternatives, or by reference.
-/// `reads_left` bounds the work, since references may form cycles and be shared.
-std::set<std::string> types_of(const value& parameter, const value& root,
-                               std::int64_t& reads_left) {
-  std::set<std::string> types;
-  std::set<std::string> followed;
-  for (value::list schemas{parameter}; !schemas.empty();) {
-    const auto schema = std::move(schemas.back());
-    schemas.pop_back();
-    const auto read = [&](std::string_view key) {
-      auto items = each_of(member_of(schema, key));
-      reads_left -= std::ssize(items);
-      if (reads_left < 0) {
-        throw failure(errc::invalid_request, "the schemas in tools are too intricate", "tools");
-      }
-      return items;
-    };
-    for (const auto& type : read("type")) {
-      if (type.is(kind::text) && std::ranges::count(json_types, type.as_bytes()) > 0) {
-        types.emplace(type.as_bytes());
-      }
-    }
-    for (const auto& choice : read("enum")) {
-      types.insert(type_of(choice));
-    }
-    if (const auto constant = member_of(schema, "const"); constant.is_defined()) {
-      types.insert(type_of(constant));
-    }
-    for (const auto* key : {"anyOf", "oneOf", "allOf"}) {
-      const auto parts = read(key);
-      schemas.insert(schemas.end(), parts.begin(), parts.end());
-    }
-    for (const auto& reference : read("$ref")) {
-      const auto pointer = reference.is(kind::text) ? reference.as_bytes() : "";
-      reads_left -= std::ssize(pointer);
-      if (const auto target = follow_reference(root, pointer); !target.is_defined()) {
-        types.insert({"object", "array"});
-      } else if (followed.emplace(pointer).second) {
-        schemas.push_back(target);
-      }
-    }
-  }
-  return types;
-}
+/// Reads one tool's parameters. `reads_left` bounds the work, since references may form cycles and
+/// be shared.
+class schema_reader {
+public:
+  schema_reader(value root, std::int64_t& reads_left)
+      : root_(std::move(root)), reads_left_(reads_left) {}
 
-void add_text_parameters(const value& function, tool_signature& tool, std::int64_t& reads_left) {
-  const auto parameters = member_of(function, "parameters");
-  const auto properties = member_of(parameters, "properties");
-  if (!properties.is(kind::dict)) {
-    return;
+  /// A parameter that several alternatives declare has the types of all.
+  std::vector<tool_parameter> parameters() {
+    std::map<std::string, std::set<std::string>> types;
+    for (const auto& schema : alternatives(root_)) {
+      if (const auto properties = member_of(schema, "properties"); properties.is(kind::dict)) {
+        for (const auto& [name, parameter] : properties.as_dict()) {
+          spend(1 + std::ssize(name.as_bytes()));
+          add_types(parameter, types[std::string(name.as_bytes())]);
+        }
+      }
+    }
+    std::vector<tool_parameter> all;
+    all.reserve(types.size());
+    for (const auto& [name, own] : types) {
+      all.push_back({name, {own.begin(), own.end()}});
+    }
+    return all;
   }
-  for (const auto& [name, schema] : properties.as_dict()) {
-    auto types = types_of(schema, parameters, reads_left);
-    if (types.erase("string") > 0) {
-      tool.text_parameters.push_back({std::string(name.as_bytes()), {types.begin(), types.end()}});
+
+private:
+  void spend(std::int64_t reads) {
+    reads_left_ -= reads;
+    if (reads_left_ < 0) {
+      throw failure(errc::invalid_request, "the schemas in tools are too intricate", "tools");
     }
   }
-}
+
+  value::list read(const value& schema, std::string_view key) {
+    auto items = each_of(member_of(schema, key));
+    spend(std::ssize(items));
+    return items;
+  }
+
+  /// `schema`, and all that it is composed of or refers to. A reference to nothing is undefined.
+  value::list alternatives(const value& schema) {
+    value::list all{schema};
+    std::set<std::string> followed;
+    for (std::size_t at = 0; at < all.size(); ++at) {
+      for (const auto* key : {"anyOf", "oneOf", "allOf"}) {
+        const auto parts = read(all[at], key);
+        all.insert(all.end(), parts.begin(), parts.end());
+      }
+      for (const auto& reference : read(all[at], "$ref")) {
+        const auto pointer = reference.is(kind::text) ? reference.as_bytes() : "";
+        spend(std::ssize(pointer));
+        if (followed.emplace(pointer).second) {
+          all.push_back(follow_reference(root_, pointer));
+        }
+      }
+    }
+    return all;
+  }
+
+  void add_types(const value& parameter, std::set<std::string>& types) {
+    for (const auto& schema : alternatives(parameter)) {
+      if (!schema.is_defined()) {
+        types.insert({"object", "array"});
+      }
+      for (const auto& type : read(schema, "type")) {
+        if (type.is(kind::text) && std::ranges::count(json_types, type.as_bytes()) > 0) {
+          types.emplace(type.as_bytes());
+        }
+      }
+      for (const auto& choice : read(schema, "enum")) {
+        types.insert(type_of(choice));
+      }
+      if (const auto constant = member_of(schema, "const"); constant.is_defined()) {
+        types.insert(type_of(constant));
+      }
+    }
+  }
+
+  value root_;
+  std::int64_t& reads_left_;
+};
 
 }  // namespace
 
@@ -148,8 +173,9 @@ tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys
                                 declared.signatures.size(), max_tool_name_bytes),
                     "tools");
     }
-    declared.signatures.push_back({std::string(name.as_bytes())});
-    add_text_parameters(function, declared.signatures.back(), reads_left);
+    declared.signatures.push_back(
+        {std::string(name.as_bytes()),
+         schema_reader(member_of(function, "parameters"), reads_left).parameters()});
     tidied.push_back(without_nulls(tool, true));
   }
   declared.tools = value(std::move(tidied));

@@ -3,7 +3,19 @@
 #include <algorithm>
 #include <utility>
 
+#include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
+#include "troupe/config/support/json_syntax.hpp"
+
 namespace troupe::tokenizer {
+namespace {
+
+bool is_json_object(std::string_view text) {
+  return trim_start(text).starts_with('{') &&
+         json::describe_syntax_error(json::without_lone_surrogates(json::standard_json(text)))
+             .empty();
+}
+
+}  // namespace
 
 decoding_rules::decoding_rules(const generate_request& request, const encoded_prompt& prompt)
     : stop(request.stop),
@@ -57,7 +69,9 @@ void sample_decoder::finish(generation_end end, generation_delta& delta) {
     end = {
         .reason = finish_reason::stop, .stop_token = end.stop_token, .stop_string = stops_.found()};
   }
-  if (end.reason == finish_reason::stop && has_tool_calls_) {
+  // This reason tells a client to run the calls.
+  if (end.reason == finish_reason::stop && !arguments_.empty() &&
+      std::ranges::all_of(arguments_, is_json_object)) {
     end.reason = finish_reason::tool_calls;
   }
   delta.cache = cache_;
@@ -84,13 +98,16 @@ void sample_decoder::read_token(token_id token, bool is_stop_token, generation_d
   delta.tokens.push_back(token);
   ++token_count_;
   const bool was_reasoning = parser_ && parser_->is_reasoning();
-  if (parser_ && parser_->is_marker(token)) {
+  // The marker that ends a reply after one call is part of that call.
+  const bool is_hidden = is_stop_token && !rules_.stop.keep_stop_text;
+  if (parser_ && parser_->is_marker(token) &&
+      (!is_hidden || std::ranges::count(rules_.reply.stop_tokens, token) > 0)) {
     read_text(characters_.flush(), delta);
     generation_delta parsed;
     parser_->read_marker(token, parsed);
     add_parsed(parsed, delta);
     add_text(delta, stops_.flush());
-  } else if (!is_stop_token || rules_.stop.keep_stop_text) {
+  } else if (!is_hidden) {
     read_text(characters_.push(model_.shown_bytes(token, rules_.skip_special_tokens)), delta);
   }
   delta.reasoning_tokens += was_reasoning || (parser_ && parser_->is_reasoning()) ? 1 : 0;
@@ -110,7 +127,10 @@ void sample_decoder::add_parsed(const generation_delta& parsed, generation_delta
       add_part(delta, part);
     }
   }
-  has_tool_calls_ = has_tool_calls_ || !parsed.tool_calls.empty();
+  for (const auto& call : parsed.tool_calls) {
+    arguments_.resize(call.index + 1);
+    arguments_.back() += call.arguments;
+  }
 }
 
 }  // namespace troupe::tokenizer

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "troupe/actors/tokenizer/request/model_tokenizer.hpp"
 #include "troupe/actors/tokenizer/stream/stop_filter.hpp"
@@ -52,7 +54,7 @@ private:
   cache_usage cache_;
   std::int32_t token_count_ = 0;
   bool started_ = false;
-  bool has_tool_calls_ = false;
+  std::vector<std::string> arguments_;  ///< Of each call so far.
   bool ended_ = false;
 };
 

@@ -7,17 +7,51 @@
 namespace troupe::server {
 namespace {
 
+std::string_view read_part(const json::value& part) {
+  if (part.is(json::kind::string)) {
+    return part.string();
+  }
+  const auto type = part["type"].string_or("text");
+  if (type == "refusal") {
+    return part["refusal"].string();
+  }
+  if (type != "text" && type != "input_text" && type != "output_text" && type != "reasoning_text") {
+    part.refuse(fmt::format("has the type {}; only text is supported", json::excerpt(type)));
+  }
+  return part["text"].string();
+}
+
+/// An assistant's content, some of whose parts may be its thinking.
+void read_reply(const json::value& content, const parse_context& context, chat_message& message) {
+  if (!content.is(json::kind::array)) {
+    message.content = content.string_or("");
+    return;
+  }
+  for (const auto& part : content.items(context.options.requests.max_list_items)) {
+    if (part.is(json::kind::object) && part["type"].string_or("") == "thinking") {
+      message.reasoning += read_content(part["thinking"], context);
+    } else {
+      message.content += read_part(part);
+    }
+  }
+}
+
 chat_message read_message(const json::value& item, const parse_context& context) {
   item.expect(json::kind::object);
   refuse_unsupported(item, {"function_call", "audio"});
   chat_message message;
   message.role = read_role(item["role"]);
-  if (const auto content = item["content"]; content || message.role == "user") {
+  if (const auto content = item["content"]; message.role == "assistant") {
+    read_reply(content, context, message);
+  } else if (content || message.role == "user") {
     message.content = read_content(content, context);
   }
   message.name = item["name"].string_or("");
-  message.reasoning = item["reasoning_content"].string_or(
-      item["reasoning"].is(json::kind::string) ? item["reasoning"].string() : "");
+  if (const auto reasoning = item["reasoning_content"].string_or(
+          item["reasoning"].is(json::kind::string) ? item["reasoning"].string() : "");
+      !reasoning.empty()) {
+    message.reasoning = reasoning;
+  }
   message.tool_call_id = item["tool_call_id"].string_or("");
   for (const auto& call : item["tool_calls"].items(context.options.requests.max_list_items)) {
     expect_function(call);
@@ -70,16 +104,7 @@ std::string read_content(const json::value& content, const parse_context& contex
   }
   std::string text;
   for (const auto& part : content.items(context.options.requests.max_list_items)) {
-    if (part.is(json::kind::string)) {
-      text += part.string();
-    } else if (const auto type = part["type"].string_or("text"); type == "refusal") {
-      text += part["refusal"].string();
-    } else if (type == "text" || type == "input_text" || type == "output_text" ||
-               type == "reasoning_text") {
-      text += part["text"].string();
-    } else {
-      part.refuse(fmt::format("has the type {}; only text is supported", json::excerpt(type)));
-    }
+    text += read_part(part);
   }
   return text;
 }

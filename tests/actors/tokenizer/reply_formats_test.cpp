@@ -16,7 +16,7 @@ constexpr auto tools =
     "text": {"type": "string"}, "count": {"type": "integer"}, "choice": {"enum": ["1", "2"]},
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "level": {"$ref": "#/$defs/level"}, "version": {"const": "2.0"},
-    "loop": {"$ref": "#/$defs/loop"}},
+    "loop": {"$ref": "#/$defs/loop"}, "list": {"type": "array"}},
     "$defs": {"level": {"allOf": [{"type": "string"}]},
               "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "integer"}]}}}}}])";
 
@@ -68,9 +68,12 @@ std::string read(const std::string& reply, const chat_prompt& chat = without_thi
     stream.say(script);
     stream.end(reason);
     summaries.push_back(stream.summary());
-    for (const auto& made : stream.whole().tool_calls) {
-      BOOST_TEST((reason != finish_reason::stop ||
-                  jinja::from_json(json::standard_json(made.arguments), 0)),
+    const auto calls = stream.whole().tool_calls;
+    for (const auto& made : calls) {
+      // Only a reply that ends early leaves a call open, and its reason then says not to run it.
+      const bool may_be_open =
+          &made == &calls.back() && stream.reason() != finish_reason::tool_calls;
+      BOOST_TEST((may_be_open || jinja::from_json(json::standard_json(made.arguments), 0)),
                  made.arguments);
     }
   }
@@ -158,8 +161,10 @@ BOOST_AUTO_TEST_CASE(a_long_integer_comes_back_with_every_digit) {
 }
 
 BOOST_AUTO_TEST_CASE(a_value_may_hold_the_closing_tags) {
-  for (const std::string text : {"See <function>main</function> here", "<p>x</parameter>",
-                                 "a\n</parameter>\n</parameters>", "a\n</function>", "</"}) {
+  for (const std::string text :
+       {"See <function>main</function> here", "<p>x</parameter>", "a\n</parameter>\n</parameters>",
+        "a\n</function>", "</", "It ends in </tool_call>.", "</tool_call>",
+        "a\n</tool_call>\n<tool_call>\nb", "a\n<parameter=other>\nb"}) {
     const std::string json(jinja::to_json(jinja::value::text(text)).bytes());
     BOOST_TEST(arguments_of(parameter("text", text) + parameter("maybe", text)) ==
                R"({"text": )" + json + R"(, "maybe": )" + json + "}");
@@ -198,11 +203,102 @@ BOOST_AUTO_TEST_CASE(a_string_streams) {
 BOOST_AUTO_TEST_CASE(a_malformed_call_loses_no_text) {
   BOOST_TEST(read("Wait.\n\n" + call("") + "\n" + call("") + "\n") ==
              "Wait.{functions.f:0 f {}}{functions.f:1 f {}}");
-  BOOST_TEST(read("<tool_call>\n{\"name\": 1}\n</tool_call>") == "\n{\"name\": 1}\n");
+  BOOST_TEST(read("<tool_call>\n{\"name\": 1}\n</tool_call>") ==
+             "<tool_call>\n{\"name\": 1}\n</tool_call>");
   BOOST_TEST(read(call("Oops\n")) == "{functions.f:0 f {}}Oops\n");
   BOOST_TEST(arguments_of("<parameter=count>\n1\n") == R"({"count": 1})");
   BOOST_TEST(read("<tool_call><function=f><parameter=text>a") ==
              R"({functions.f:0 f {"text": "a"}})");
+}
+
+BOOST_AUTO_TEST_CASE(a_marker_that_brackets_no_call_is_text) {
+  for (const std::string text :
+       {"Between <tool_call> and </tool_call>, after </think>.", "</tool_call>", "a <tool_call>",
+        "<function=f> is its header.", "Say <function=f></function>", "<function=g></function>"}) {
+    BOOST_TEST(read("Hm</think>" + text, question()) == "[Hm]" + text);
+    BOOST_TEST(read(text, without_thinking(), finish_reason::length) == text);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(missing_and_spare_tags_are_forgiven) {
+  const std::string plain = R"({functions.f:0 f {"text": "a"}})";
+  const std::string open = "<function=f>\n<parameter=text>\na\n";
+  for (const std::string ending :
+       {"</parameter>\n</function>\n</function>\n</tool_call>\n</tool_call>", "</tool_call>",
+        "</parameter>\n</tool_call>", "</function>\n</tool_call>", "</parameter>\n</function>"}) {
+    BOOST_TEST(read("<tool_call>\n" + open + ending) == plain);
+    BOOST_TEST(read("Wait.\n\n" + open + ending) == "Wait." + plain);
+    BOOST_TEST(read(open + ending + "\n" + call("")) == plain + "{functions.f:1 f {}}");
+  }
+  BOOST_TEST(arguments_of("<parameter=text>\na\n" + parameter("count", "1")) ==
+             R"({"text": "a", "count": 1})");
+}
+
+BOOST_AUTO_TEST_CASE(an_empty_value_may_be_left_open) {
+  BOOST_TEST(arguments_of("<parameter=text>\n" + parameter("count", "1")) ==
+             R"({"text": "", "count": 1})");
+}
+
+BOOST_AUTO_TEST_CASE(a_value_whose_end_is_unclear_stays_open) {
+  scripted_stream stream({}, qwen_like().encode({without_thinking()}).reply, qwen_like());
+  stream.say(encode("<tool_call><function=f><parameter=count>1</tool_call>Done.", qwen_like()));
+  stream.end(finish_reason::stop);
+  BOOST_TEST(stream.summary() == R"({functions.f:0 f {"count": "1</tool_call>Done.})");
+  BOOST_TEST((stream.reason() == finish_reason::stop));
+}
+
+BOOST_AUTO_TEST_CASE(a_second_call_is_text_where_one_is_wanted) {
+  auto chat = without_thinking();
+  chat.parallel_tool_calls = false;
+  const std::string bare = "<function=f>\n</function>";
+  BOOST_TEST(read("<tool_call>" + bare + "\n" + bare, chat) == "{functions.f:0 f {}}" + bare);
+}
+
+BOOST_AUTO_TEST_CASE(a_marker_that_is_the_clients_stop_token_is_not_shown) {
+  scripted_stream stream({}, qwen_like().encode({without_thinking()}).reply, qwen_like());
+  stream.say(encode("Wait.", qwen_like()));
+  stream.end(finish_reason::stop, encode("<tool_call>", qwen_like()).front());
+  BOOST_TEST(stream.summary() == "Wait.");
+}
+
+BOOST_AUTO_TEST_CASE(the_end_of_thinking_after_a_call_is_not_shown) {
+  BOOST_TEST(read("Hm\n" + call(parameter("text", "</think>")) + "\nSo.</think> </think>",
+                  question()) == R"([Hm]{functions.f:0 f {"text": "</think>"}}So. </think>)");
+}
+
+BOOST_AUTO_TEST_CASE(a_value_that_a_stop_token_cuts_cannot_be_run) {
+  auto chat = without_thinking();
+  chat.parallel_tool_calls = false;
+  const auto reason_after = [&](const std::string& value) {
+    scripted_stream stream({}, qwen_like().encode({chat}).reply, qwen_like());
+    stream.say(encode("<tool_call><function=f><parameter=text>" + value, qwen_like()));
+    stream.end(finish_reason::stop, encode("</tool_call>", qwen_like()).front());
+    return stream.reason();
+  };
+  BOOST_TEST((reason_after("It ends in ") == finish_reason::stop));
+  BOOST_TEST((reason_after("a</parameter></function>") == finish_reason::tool_calls));
+}
+
+BOOST_AUTO_TEST_CASE(a_loosely_written_value_gets_its_type) {
+  BOOST_TEST(arguments_of(parameter("count", "\"3\"")) == R"({"count": 3})");
+  BOOST_TEST(arguments_of(parameter("list", R"("[\"a\\nb\"]")")) == R"({"list": ["a\nb"]})");
+  BOOST_TEST(arguments_of(parameter("count", "'x'")) == R"({"count": "'x'"})");
+  BOOST_TEST(arguments_of(parameter("a", R"({'b': [True, None, 'it\'s "None"', '\x41']})")) ==
+             R"({"a": {"b": [true, null, "it's \"None\"", "\u0041"]}})");
+  BOOST_TEST(arguments_of(parameter("maybe", "['a']") + parameter("text", "'3'")) ==
+             R"({"maybe": "['a']", "text": "'3'"})");
+  BOOST_TEST(arguments_of(parameter("a", "['b]")) == R"({"a": "['b]"})");
+}
+
+BOOST_AUTO_TEST_CASE(a_schema_may_be_composed_at_its_root) {
+  const std::string plain = R"({"properties": {"code": {"type": "string"}}})";
+  for (const auto& schema :
+       {R"({"anyOf": [{}, )" + plain + "]}", R"({"allOf": [)" + plain + "]}",
+        R"({"$ref": "#/$defs/a", "$defs": {"a": {"oneOf": [{"$ref": "#"}, )" + plain + "]}}}"}) {
+    auto chat = without_thinking();
+    chat.tools = R"([{"function": {"name": "f", "parameters": )" + schema + "}}]";
+    BOOST_TEST(read(call(parameter("code", "1")), chat) == R"({functions.f:0 f {"code": "1"}})");
+  }
 }
 
 BOOST_AUTO_TEST_CASE(no_split_changes_the_reply) {
@@ -210,6 +306,7 @@ BOOST_AUTO_TEST_CASE(no_split_changes_the_reply) {
                                           "</tool_call>",
                                           "<tool_call>",
                                           "</function>",
+                                          "<function=f>",
                                           "<parameter=text>",
                                           "<parameter=count>",
                                           "</parameter>",
@@ -305,7 +402,16 @@ BOOST_AUTO_TEST_CASE(llamas_call_is_a_whole_reply) {
   };
   BOOST_TEST(llama(R"(<|python_tag|>{"name": "f", "parameters": {"a":1}})") ==
              R"({functions.f:0 f {"a": 1}})");
-  for (const auto* text : {R"({"name": "f"})", R"(Try {"name": "f", "parameters": {}})", " {"}) {
+  const std::string two =
+      R"({"name": "f", "arguments": {"a": "\";"}}; {"name": "g", "parameters": {}};)";
+  BOOST_TEST(llama(two) == R"({functions.f:0 f {"a": "\";"}}{functions.g:1 g {}})");
+  auto only_one = question();
+  only_one.parallel_tool_calls = false;
+  BOOST_TEST(read(two, only_one, finish_reason::stop, llama_like()) ==
+             R"({functions.f:0 f {"a": "\";"}})");
+  for (const auto* text : {R"({"name": "f"})", R"({"name": "Ann", "arguments": {}})",
+                           R"({"name": "f", "parameters": {}}; Done)",
+                           R"(Try {"name": "f", "parameters": {}})", " {"}) {
     BOOST_TEST(llama(text) == text);
     BOOST_TEST(llama(text, finish_reason::length) == text);
   }

@@ -101,7 +101,7 @@ BOOST_AUTO_TEST_CASE(stop_strings_follow_their_definition) {
 BOOST_AUTO_TEST_CASE(tool_calls_are_numbered_and_keep_their_bytes) {
   BOOST_TEST(parsed(std::string("Wait. ") + section + call("functions.f:0", " {\"a\" : \"é\"}\n") +
                     "\n" + call(" g.h-2 ", "") + section_end + " Done.") ==
-             "Wait. {functions.f:2 f  {\"a\" : \"é\"}\n}{functions.g.h-2:3 g.h-2 } Done.");
+             "Wait. {functions.f:2 f  {\"a\" : \"é\"}\n}{functions.g.h-2:3 g.h-2 {}} Done.");
 }
 
 BOOST_AUTO_TEST_CASE(a_malformed_call_loses_no_text) {
@@ -120,6 +120,17 @@ BOOST_AUTO_TEST_CASE(a_call_changes_stop_but_not_length) {
     BOOST_TEST(script.summary() == "{functions.f:0 f {\n}}");
     BOOST_TEST(
         (script.reason() == (reason == finish_reason::stop ? finish_reason::tool_calls : reason)));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(only_calls_that_can_be_run_end_as_tool_calls) {
+  for (const auto& [arguments, can_be_run] :
+       {std::pair{"", true}, {R"({"a": "\ud83d"} )", true}, {R"({"a": ")", false}, {"[]", false}}) {
+    scripted_stream script({}, {.parse_tool_calls = true});
+    script.say(encode(call("f", arguments) + call("g", "{}")));
+    script.end(finish_reason::stop);
+    BOOST_TEST((script.reason() == (can_be_run ? finish_reason::tool_calls : finish_reason::stop)),
+               arguments);
   }
 }
 
