@@ -21,6 +21,7 @@ from support.api import (
     output_text,
     post_bytes,
     read_answer,
+    stalling,
     user,
     websocket,
 )
@@ -145,9 +146,8 @@ def test_the_sizes_of_headers_and_bodies(tight):
 
 def test_stalled_uploads_hold_off_only_other_large_ones(tight):
     padded = {"prompt": "a", "padding": " " * 700_000}
-    with connect(tight) as stalled:
-        stalled.sendall(post_bytes("/tokenize", padded)[:-1])
-        wait_until(lambda: exchange(tight, "/tokenize", padded).status == 429, "the room is taken")
+    upload = post_bytes("/tokenize", padded)
+    with stalling(tight, upload, lambda: exchange(tight, "/tokenize", padded).status == 429):
         assert_serves(tight)
     wait_until(lambda: exchange(tight, "/tokenize", padded).status == 200, "the room is free")
 

@@ -1,7 +1,7 @@
 """Several API keys on one server: none sees, disturbs or locks out another."""
 
 import json
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -11,9 +11,9 @@ from support.api import (
     assert_refused,
     assert_serves,
     chat_body,
-    connect,
     exchange,
     post_bytes,
+    stalling,
     websocket,
 )
 from support.load import ENDLESS, tokens
@@ -153,15 +153,7 @@ def test_a_key_cannot_take_all_of_the_buffers(tenants):
     one, other, _ = tenants("--max-body-size", "2MiB", "--max-buffered-size", "2MiB")
     padded = {"prompt": "a", "padding": " " * 300_000}
     upload = post_bytes("/tokenize", {"prompt": "a", "padding": " " * 1_300_000})
-    stalled = upload.replace(b"\r\n", b"\r\nAuthorization: Bearer first\r\n", 1)[:-1]
-    with ExitStack() as uploads:
-
-        def is_taken():
-            """A probe that overtakes an upload can get it refused, so each sends a new one."""
-            with suppress(ConnectionError):
-                uploads.enter_context(connect(one)).sendall(stalled)
-            return ask(one, "/tokenize", padded).status == 429
-
-        wait_until(is_taken, "its part is taken")
+    upload = upload.replace(b"\r\n", b"\r\nAuthorization: Bearer first\r\n", 1)
+    with stalling(one, upload, lambda: ask(one, "/tokenize", padded).status == 429):
         assert ask(other, "/tokenize", padded).status == 200
     assert exchange(one, "/health", padded, method="GET").status == 413

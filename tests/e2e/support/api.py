@@ -3,13 +3,14 @@
 import http.client
 import json
 import socket
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import pytest
 
+from support.servers import wait_until
 from troupe_tools.client import Client, Json
 
 CHAT = "/v1/chat/completions"
@@ -93,6 +94,24 @@ def connect(server: Client, receive_buffer: int | None = None) -> socket.socket:
 def post_bytes(route: str, body: Json, version: str = "1.1") -> bytes:
     data = json.dumps(body).encode()
     return f"POST {route} HTTP/{version}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+
+
+@contextmanager
+def stalling(server: Client, request: bytes, has_effect: Callable[[], bool]) -> Iterator[None]:
+    """Holds back the last byte of `request`, from when that `has_effect`.
+
+    The server may read a probe before all of the upload, and refuse the upload instead. So each
+    probe follows an upload of its own.
+    """
+    with ExitStack() as uploads:
+
+        def stall_and_probe() -> bool:
+            with suppress(ConnectionError):
+                uploads.enter_context(connect(server)).sendall(request[:-1])
+            return has_effect()
+
+        wait_until(stall_and_probe, "a stalled upload takes effect")
+        yield
 
 
 def read_answer(link: socket.socket) -> Answer:
