@@ -21,6 +21,7 @@ find_package(OpenSSL 3 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(simdjson REQUIRED)
+include(TroupeXgrammar)
 
 add_subdirectory(protocol)
 add_subdirectory(config)

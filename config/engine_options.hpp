@@ -79,6 +79,9 @@ struct engine_options {
   /// What the matrices of an unquantised model are rounded to while they load.
   troupe::quantization quantization = quantization::none;
 
+  /// Takes `<think>` in a reply for the start of reasoning, even if the template never writes it.
+  bool assume_reasoning = false;
+
   bool has_worker_processes() const { return tp_size > 1 || separate_worker || remote_workers > 0; }
   std::int32_t local_workers() const { return tp_size - remote_workers; }
   std::int32_t step_tokens() const { return chunked_prefill_size.value_or(gpu_step_tokens); }

@@ -1,6 +1,7 @@
 // A generation request and the stream that answers it.
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -25,6 +26,28 @@ struct stop_conditions {
   bool keep_stop_text = false;
   /// In addition to `strings`. The requests of a batch can point to one list, and none copies it.
   std::shared_ptr<const std::vector<std::string>> shared_strings;
+  /// `max_tokens` is lowered to what fits the context, where it would otherwise be refused.
+  bool fit_max_tokens = false;
+};
+
+enum class grammar_kind : std::uint8_t {
+  json_schema,
+  regex,           ///< It must match the whole answer.
+  choice,          ///< A JSON array of strings, of which the answer is one.
+  ebnf,            ///< In the syntax of llama.cpp and xgrammar, with a rule called `root`.
+  structural_tag,  ///< xgrammar's, as JSON.
+};
+
+inline constexpr std::size_t max_grammar_bytes = std::size_t{4} << 20U;
+
+/// The form that an answer must have. Thinking before it stays free.
+struct output_grammar {
+  grammar_kind kind = grammar_kind::json_schema;
+  std::string text;
+  /// Whether a schema's keyword that cannot be enforced is refused. Otherwise it is passed over.
+  bool strict = true;
+
+  friend auto operator<=>(const output_grammar&, const output_grammar&) = default;
 };
 
 struct generate_request {
@@ -45,6 +68,8 @@ struct generate_request {
   /// Requests of one tenant with the same group, such as the prompts of a batch, together get the
   /// part of one request. Unset, the request is a group of its own.
   std::optional<std::uint64_t> group;
+  /// Null leaves the answer free. Otherwise only `max_tokens` can end it before it is whole.
+  std::shared_ptr<const output_grammar> grammar;
 };
 
 /// A token with its raw bytes, which need not be valid UTF-8.

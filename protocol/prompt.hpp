@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -51,6 +52,9 @@ struct chat_prompt {
   bool continue_final_message = false;  ///< Leaves the last message open, and overrides the above.
   std::string template_arguments;       ///< A JSON object of template variables, or empty.
   bool separate_reasoning = true;       ///< Otherwise the reply's thinking is part of its text.
+  std::vector<std::string> allowed_tools;   ///< Those that may be called. Empty allows all.
+  std::vector<std::string> unlisted_tools;  ///< Left out of the prompt's list, and still callable.
+  std::optional<std::int32_t> thinking_budget;  ///< After so many tokens the thinking must end.
 };
 
 using prompt = std::variant<text_prompt, chat_prompt, token_prompt>;

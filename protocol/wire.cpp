@@ -73,11 +73,7 @@ public:
     } else if constexpr (std::is_same_v<T, std::string>) {
       return std::string(take(read<std::uint64_t>()));
     } else if constexpr (is_a<T, std::vector>) {
-      T elements;  // Grows as elements arrive, so a false count cannot reserve memory.
-      for (auto count = read<std::uint64_t>(); count > 0; --count) {
-        elements.push_back(read<typename T::value_type>());
-      }
-      return elements;
+      return read_elements<typename T::value_type>(read<std::uint64_t>());
     } else if constexpr (is_a<T, std::optional>) {
       return read<bool>() ? T{read<typename T::value_type>()} : std::nullopt;
     } else if constexpr (is_a<T, std::shared_ptr>) {
@@ -98,6 +94,22 @@ private:
     const auto taken = rest_.substr(0, count);
     rest_.remove_prefix(count);
     return taken;
+  }
+
+  /// A false count cannot reserve memory.
+  template <class Element>
+  std::vector<Element> read_elements(std::uint64_t count) {
+    std::vector<Element> elements;
+    if constexpr (std::is_arithmetic_v<Element>) {
+      if (count > 0 && count <= rest_.size() / sizeof(Element)) {
+        elements.resize(count);
+        std::memcpy(elements.data(), take(count * sizeof(Element)).data(), count * sizeof(Element));
+      }
+    }
+    while (elements.size() < count) {
+      elements.push_back(read<Element>());
+    }
+    return elements;
   }
 
   template <class Variant, std::size_t Index = 0>

@@ -113,7 +113,9 @@ std::span<const token_id> batch_builder::first(const tracked_sequence& sequence,
 void batch_builder::depart(const departure& leaving) {
   tracked_sequence& sequence = find(leaving.id);
   if (sequence.running) {
-    const std::int32_t valid = leaving.reason == departure_reason::failed ? 0 : sequence.computed;
+    const bool is_sound =
+        leaving.reason == departure_reason::ended || leaving.reason == departure_reason::preempted;
+    const std::int32_t valid = is_sound ? sequence.computed : 0;
     cache_.release(std::move(sequence.held), first(sequence, valid), leaving.reason);
     free_seats_.push_back(sequence.seat);
     std::erase(running_, &sequence);

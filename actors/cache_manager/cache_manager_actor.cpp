@@ -35,6 +35,10 @@ public:
         [this](step_plan& plan) {
           return serve<step_planned>([&](auto& builder) { return step(builder, std::move(plan)); });
         },
+        [this](step_masks& masks) {
+          masks.epoch = identity_.epoch;
+          compat::send(self_, workers_.front(), std::move(masks));
+        },
         [this](get_stats) {
           return serve<cache_stats>([](auto& builder) { return builder.stats(); });
         },

@@ -6,6 +6,9 @@
 namespace troupe::cache {
 namespace {
 
+/// By how many tokens a note may be longer than the one before it, beyond a quarter.
+constexpr std::int32_t tail_margin = 32;
+
 std::int32_t power_of_two_above(double tokens) {
   return static_cast<std::int32_t>(
       std::bit_ceil(static_cast<std::uint32_t>(std::clamp(tokens, 2.0 * page_tokens, 1e9))));
@@ -31,7 +34,10 @@ std::vector<checkpoint_wish> checkpoint_policy::hints(std::int32_t prompt_tokens
   std::vector<checkpoint_wish> wishes;
   wishes.reserve(boundaries.size() + 2);
   for (const std::int32_t boundary : boundaries) {
-    wishes.push_back({boundary, boundary == boundaries.back() ? at_end : checkpoint_kind::shared});
+    const bool is_last = boundary == boundaries.back();
+    wishes.push_back({.length = boundary,
+                      .kind = is_last ? at_end : checkpoint_kind::shared,
+                      .ends_messages = is_last});
   }
   if (boundaries.empty()) {
     wishes.push_back({repeat / page_tokens * page_tokens, at_end});
@@ -46,6 +52,18 @@ std::vector<checkpoint_wish> checkpoint_policy::plan(std::vector<checkpoint_wish
   auto wishes = std::move(hints);
   if (match.matched > match.hit) {
     wishes.push_back({match.matched, checkpoint_kind::shared});
+  }
+  // Some clients end the newest message with a note, such as the time, and drop it from the
+  // history. A prompt that parts right after a checkpoint has only another question after the same
+  // opening.
+  const auto end = std::ranges::find_if(wishes, &checkpoint_wish::ends_messages);
+  if (end != wishes.end() && match.dropped_tail > 0 &&
+      match.matched - match.hit > tail_margin / 2) {
+    const std::int32_t before_tail =
+        end->length - match.dropped_tail - match.dropped_tail / 4 - tail_margin;
+    if (before_tail - match.matched >= page_tokens) {
+      wishes.push_back({before_tail, checkpoint_kind::turn_end});
+    }
   }
   // The hit counts as the checkpoint before the first new one only if it is going to stay. A shared
   // one is, while a turn's end is about to be superseded.

@@ -14,7 +14,8 @@ namespace troupe::cache {
 struct checkpoint_wish {
   std::int32_t length = 0;
   checkpoint_kind kind = checkpoint_kind::turn_end;
-  std::int32_t gain = 0;  ///< Tokens since the checkpoint before it, which `plan` fills in.
+  std::int32_t gain = 0;       ///< Tokens since the checkpoint before it, which `plan` fills in.
+  bool ends_messages = false;  ///< As in `checkpoint`.
 };
 
 /// What the cache has of a prompt.
@@ -22,10 +23,15 @@ struct prefix_match {
   std::int32_t hit = 0;        ///< Tokens that need not be computed.
   std::int32_t matched = 0;    ///< Tokens whose KV is there, with a checkpoint or not.
   radix_node* node = nullptr;  ///< Holds the hit's last token. Good until the cache changes.
+  /// If it leaves an earlier chat shortly before the end of that one's messages: by how much.
+  std::int32_t dropped_tail = 0;
 };
 
 class checkpoint_policy {
 public:
+  /// The longest note at the end of a last message that is recognised as such.
+  static constexpr std::int32_t longest_tail = 4096;
+
   explicit checkpoint_policy(cache_geometry geometry);
 
   /// How many tokens of KV take as much memory as a checkpoint.
@@ -42,7 +48,7 @@ public:
                                             std::span<const std::int32_t> boundaries, bool warm_up);
 
   /// The checkpoints to take after the hit, ascending: the `hints`, the point at which the prompt
-  /// leaves the tree, and waypoints.
+  /// leaves the tree, the one at which the next turn will if it drops a like tail, and waypoints.
   std::vector<checkpoint_wish> plan(std::vector<checkpoint_wish> hints, const prefix_match& match,
                                     std::int32_t prompt_tokens) const;
 

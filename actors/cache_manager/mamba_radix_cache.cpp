@@ -17,6 +17,17 @@ void note_resume(checkpoint& saved) {
   }
 }
 
+/// `node` holds the last token that a prompt of `matched` tokens shares with the tree.
+std::int32_t dropped_tail(const radix_node* node, std::int32_t matched) {
+  while (node != nullptr && node->end() - matched <= checkpoint_policy::longest_tail) {
+    if (node->checkpoint && node->checkpoint->ends_messages) {
+      return node->end() - matched;
+    }
+    node = node->children.size() == 1 ? node->children.begin()->second.get() : nullptr;
+  }
+  return 0;
+}
+
 void set_pinned(radix_node& node, bool pinned) {
   if (node.checkpoint) {
     node.checkpoint->pinned = pinned;
@@ -53,7 +64,10 @@ prefix_match mamba_radix_cache::match(const cache_namespace& owner,
     return {.hit = reached.length, .matched = reached.length, .node = reached.last};
   }
   radix_node* node = reached.last_checkpoint;
-  return {.hit = node == nullptr ? 0 : node->end(), .matched = reached.length, .node = node};
+  return {.hit = node == nullptr ? 0 : node->end(),
+          .matched = reached.length,
+          .node = node,
+          .dropped_tail = dropped_tail(reached.last, reached.length)};
 }
 
 void mamba_radix_cache::expect(const prefix_match& match) {
@@ -187,6 +201,7 @@ void mamba_radix_cache::publish(lease& held, std::span<const token_id> tokens,
     supersede_earlier_turns(held);
   }
   file(*held.lock, written.state, written.wish.kind);
+  held.lock->checkpoint->ends_messages |= written.wish.ends_messages;
 }
 
 void mamba_radix_cache::file(radix_node& node, virtual_state state, checkpoint_kind kind) {

@@ -24,7 +24,8 @@ struct checkpoint {
   virtual_state state;
   checkpoint_kind kind = checkpoint_kind::turn_end;
   std::int32_t resumes = 0;
-  bool pinned = false;  ///< An admission is making room for a copy of it.
+  bool pinned = false;         ///< An admission is making room for a copy of it.
+  bool ends_messages = false;  ///< A chat's last message ended here.
 };
 
 /// A place in the eviction ranking. The lowest goes first.

@@ -8,9 +8,10 @@
 namespace troupe::scheduling {
 namespace {
 
-std::optional<generation_end> end_of(const sequence_spec& spec, std::span<const token_id> output) {
+std::optional<generation_end> end_of(const sequence_spec& spec, std::span<const token_id> output,
+                                     bool may_stop) {
   const auto& stops = spec.stop_tokens;
-  if (std::ssize(output) > spec.min_tokens &&
+  if (may_stop && std::ssize(output) > spec.min_tokens &&
       std::find(stops.begin(), stops.end(), output.back()) != stops.end()) {
     return generation_end{.reason = finish_reason::stop, .stop_token = output.back()};
   }
@@ -30,7 +31,7 @@ scheduled_sequence::scheduled_sequence(sequence_id name, std::shared_ptr<submiss
       prompt_tokens(static_cast<std::int32_t>(spec().prompt.size())) {}
 
 bool scheduled_sequence::can_depart() const {
-  if (leaving == departure_reason::preempted) {
+  if (!has_ended()) {
     return steps_in_flight == 0;
   }
   return leaving == departure_reason::failed || planned <= known();
@@ -51,6 +52,9 @@ arrival scheduled_sequence::make_arrival() const {
 
 std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result,
                                                           std::int32_t end) {
+  if (leaving == departure_reason::abandoned) {
+    return std::nullopt;
+  }
   const bool has_reader = !has_ended();
   if (result.not_finite || leaving == departure_reason::failed) {
     auto output = fail({errc::internal, "the model's logits are not finite for this input"});
@@ -73,10 +77,12 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
   if (!has_reader) {
     return std::nullopt;
   }
+  const bool may_stop = !mask || mask->may_stop;
+  mask.reset();
   std::size_t kept = 0;
   do {
     kept = std::min(kept + 1, output.tokens.size());
-    output.end = end_of(spec(), std::span(generated).first(before + kept));
+    output.end = end_of(spec(), std::span(generated).first(before + kept), may_stop);
   } while (!output.end && kept < output.tokens.size());
   if (output.end) {
     output.tokens.resize(kept);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "troupe/protocol/inner/grammar.hpp"
 #include "troupe/protocol/inner/plan.hpp"
 
 namespace troupe::scheduling {
@@ -14,6 +15,9 @@ enum class phase : std::uint8_t {
   waiting,   ///< Known, and holding nothing.
   running,
 };
+
+/// From this debt on, a sequence may no longer make a step wait for its mask.
+inline constexpr std::int64_t most_mask_debt_us = 100'000;
 
 struct tenant_account;
 struct group_account;
@@ -54,17 +58,30 @@ struct scheduled_sequence {
   std::int32_t crashes = 0;
   std::int32_t cleared_at = 0;
 
+  std::optional<next_mask> mask;  ///< For the token after those that are known.
+  /// By how much its masks have lately taken longer than a step can hide.
+  std::int64_t mask_debt_us = 0;
+
   const sequence_spec& spec() const { return *request->spec; }
   tenant_account& tenant() const { return *request->tenant; }
   group_account& group() const { return *request->group; }
   bool is_suspect() const { return crashes >= 2; }
   std::int32_t known() const { return prompt_tokens + static_cast<std::int32_t>(generated.size()); }
-  bool has_ended() const { return leaving && *leaving != departure_reason::preempted; }
+  bool has_ended() const {
+    return leaving == departure_reason::ended || leaving == departure_reason::failed;
+  }
+  /// Whether the tokens that are drawn for it from now on reach its reader.
+  bool is_read() const { return !leaving || leaving == departure_reason::preempted; }
+  /// A step is normally planned before its masks exist. One whose masks are slow waits for them.
+  bool may_be_planned() const {
+    return mask_debt_us < most_mask_debt_us || (mask && steps_in_flight == 0);
+  }
   bool wants_prefill() const { return !leaving && planned < prefill_tokens; }
   bool wants_decode() const {
-    return !leaving && planned >= prefill_tokens && planned + 1 - prompt_tokens < spec().max_tokens;
+    return !leaving && planned >= prefill_tokens &&
+           planned + 1 - prompt_tokens < spec().max_tokens && may_be_planned();
   }
-  /// Whether the steps in flight allow it to depart. A preempted sequence waits for all its output,
+  /// Whether the steps in flight allow it to depart. One that will return waits for all of them,
   /// and one that has ended only until every token that its state consumes is known.
   bool can_depart() const;
 

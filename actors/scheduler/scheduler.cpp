@@ -48,7 +48,7 @@ void scheduler::drop(std::span<const sequence_id> ids) {
       std::erase(arriving_, &sequence);
       forget(sequence);
     } else {
-      sequence.leaving = departure_reason::ended;
+      sequence.leaving = sequence.is_read() ? departure_reason::ended : departure_reason::failed;
       note_leaving(sequence);
     }
   }
@@ -206,10 +206,16 @@ void scheduler::add_arrivals(step_plan& plan) {
   if (isolating_) {
     add_next_suspect(plan);
   }
-  for (std::int64_t tokens = 0; !isolating_ && !arriving_.empty() && tokens < max_arrival_tokens;) {
-    tokens += arriving_.front()->known();
-    add_arrival(plan, *arriving_.front());
-    arriving_.pop_front();
+  std::int64_t tokens = 0;
+  for (auto next = arriving_.begin();
+       !isolating_ && next != arriving_.end() && tokens < max_arrival_tokens;) {
+    if (!(*next)->may_be_planned()) {
+      ++next;
+      continue;
+    }
+    tokens += (*next)->known();
+    add_arrival(plan, **next);
+    next = arriving_.erase(next);
   }
 }
 
@@ -314,6 +320,10 @@ void scheduler::record(step_planned planned) {
     scheduled_sequence& sequence = find(share.id);
     sequence.planned += share.length;
     ++sequence.steps_in_flight;
+    if (const auto& spec = sequence.spec();
+        spec.masked && spec.max_tokens > 0 && sequence.planned >= sequence.prefill_tokens) {
+      step.awaited_masks.push_back(share);
+    }
     if (share.position < sequence.prefill_tokens) {
       step.prefill_work += share.length * token_work(share.position);
       totals_.prefill_tokens += share.length;
@@ -360,6 +370,7 @@ void scheduler::absorb(step_result result) {
       note_leaving(sequence);
     }
   }
+  last_step_us_ = result.device_us;
   pacer_.observe(step.prefill_work, result.device_us);
   ++totals_.steps;
   totals_.device_busy_us += result.device_us;

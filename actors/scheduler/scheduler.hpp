@@ -18,7 +18,7 @@ namespace troupe::scheduling {
 /// Decodes go first, and prefills follow in the order of the `fair_queue`. A running sequence is
 /// preempted when its tenant or request holds more than its part of the seats or the pool.
 ///
-/// After every event, call `next_plan` and `take_output`. One plan is out at a time.
+/// After every event, call `take_masks`, `next_plan` and `take_output`. One plan is out at a time.
 class scheduler {
 public:
   /// How long a sequence keeps its place before it may have to give it to an equal.
@@ -40,6 +40,12 @@ public:
   /// A step's result may come before the answer to its plan.
   void on_result(step_result result);
 
+  /// Those of unknown sequences are ignored.
+  void on_masks(next_masks arrived);
+  /// Call it at intervals while `awaits_masks`. A step that has waited for a whole interval goes on
+  /// without the masks that it lacks, if others wait with it. Those sequences compute again.
+  void on_patience_tick();
+
   /// The workers have died, and the cache with them; no plan may be out. Every sequence arrives
   /// again with the tokens that it has. Those that were in two crashes then run one at a time,
   /// and one that crashes the workers alone fails.
@@ -51,6 +57,8 @@ public:
 
   /// Unset while a plan is out, and when there is nothing new to ask.
   std::optional<step_plan> next_plan();
+  /// For the steps that now have all of theirs.
+  std::vector<step_masks> take_masks();
   step_output take_output() { return std::exchange(output_, {}); }
 
   /// Whether any sequence still has a reader.
@@ -59,6 +67,10 @@ public:
   bool is_empty() const { return sequences_.empty(); }
   /// Whether a sequence could depart, and waits only for the next plan.
   bool has_departures() const;
+  /// Whether the device's next draws lack a mask.
+  bool awaits_masks() const {
+    return !in_flight_.empty() && !in_flight_.front().awaited_masks.empty();
+  }
   bool has_plan_out() const { return plan_is_out_; }
   /// Without the cache's.
   engine_stats stats() const;
@@ -75,6 +87,7 @@ private:
     std::uint64_t step = 0;
     std::vector<planned_span> spans;
     double prefill_work = 0;
+    std::vector<planned_span> awaited_masks;  ///< Its masked draws, until their masks are taken.
   };
 
   scheduled_sequence& find(sequence_id id);
@@ -101,6 +114,9 @@ private:
   void relieve(std::span<const sequence_id> stalled);
   std::int64_t memory_of(const scheduled_sequence& sequence) const;
   scheduled_sequence* find_memory_victim(const scheduled_sequence& claimant);
+
+  scheduled_sequence* find_reader(sequence_id id);
+  bool lacks_mask(const planned_span& draw);
 
   void forget(const scheduled_sequence& sequence);
   void start(const admission& admitted);
@@ -138,6 +154,8 @@ private:
   bool has_stalled_ = false;     ///< A decode of the last step found no page.
   std::deque<step_record> in_flight_;
   std::optional<step_result> early_result_;
+  std::int64_t last_step_us_ = 0;
+  std::optional<std::uint64_t> awaited_at_last_tick_;  ///< A step.
   std::vector<sampled_token> unreported_;
   step_output output_;
   engine_stats totals_;

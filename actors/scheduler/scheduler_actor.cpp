@@ -1,12 +1,16 @@
 #include "troupe/actors/scheduler/scheduler_actor.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <vector>
 
 #include "troupe/actors/scheduler/scheduler.hpp"
 
 namespace troupe {
 namespace {
+
+/// Well above what a grammar takes for a mask in a place where it has not been before.
+constexpr std::chrono::milliseconds mask_patience{200};
 
 class scheduler_shell {
 public:
@@ -22,6 +26,11 @@ public:
         },
         [this](const drop_sequences& dropped) {
           advance([&] { scheduler_.drop(dropped.sequences); });
+        },
+        [this](next_masks& masks) { advance([&] { scheduler_.on_masks(std::move(masks)); }); },
+        [this](mask_patience_tick) {
+          ticking_ = false;
+          advance([&] { scheduler_.on_patience_tick(); });
         },
         [this](plan_next_step) { advance([&] { waking_ = false; }); },
         [this](step_result& result) { advance([&] { scheduler_.on_result(std::move(result)); }); },
@@ -69,7 +78,7 @@ private:
     return promise;
   }
 
-  /// Handles an event and sends what follows from it. The plan goes first, since the device waits.
+  /// Handles an event and sends what follows from it. The device waits for masks and plans.
   template <class Event>
   void advance(Event event) {
     try {
@@ -78,11 +87,17 @@ private:
         scheduler_.lose_workers();
         pausing_.deliver(steps_paused{});
       }
+      for (auto& masks : scheduler_.take_masks()) {
+        compat::send(self_, cache_manager_, std::move(masks));
+      }
       if (auto plan = paused_ ? std::nullopt : scheduler_.next_plan()) {
         send(std::move(*plan));
       }
       if (auto output = scheduler_.take_output(); !output.sequences.empty()) {
         compat::send(self_, sink_, std::move(output));
+      }
+      if (scheduler_.awaits_masks() && !std::exchange(ticking_, true)) {
+        compat::send_after(self_, scheduler_actor{self_}, mask_patience, mask_patience_tick{});
       }
       answer_askers();
     } catch (const std::exception& thrown) {
@@ -151,7 +166,8 @@ private:
   cache_manager_actor cache_manager_;
   step_output_sink sink_;
   scheduling::scheduler scheduler_;
-  bool waking_ = false;  ///< A `plan_next_step` is in the mailbox.
+  bool waking_ = false;   ///< A `plan_next_step` is in the mailbox.
+  bool ticking_ = false;  ///< A `mask_patience_tick` is on its way.
   bool paused_ = false;
   caf::typed_response_promise<steps_paused> pausing_;  ///< Until the last plan is answered.
   askers<engine_stats> stats_askers_;

@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "troupe/actors/tokenizer/grammar_pool.hpp"
 #include "troupe/actors/tokenizer/helper_pool.hpp"
 #include "troupe/actors/tokenizer/request/sequence_specs.hpp"
 #include "troupe/actors/tokenizer/request/validation.hpp"
@@ -16,18 +17,22 @@
 namespace troupe::tokenizer {
 namespace {
 
-/// A request is admitted (encoded, then queued by the scheduler) and then streams. Its id is that
-/// of its first sequence, and the others follow, so one ordered map finds both.
+/// A request is admitted (encoded, its grammar compiled, then queued by the scheduler) and then
+/// streams. Its id is that of its first sequence, and the others follow, so one ordered map finds
+/// both.
 class tokenizer_shell {
 public:
   tokenizer_shell(tokenizer_actor::pointer self, engine_options options,
-                  std::shared_ptr<const model_tokenizer> model, scheduler_actor scheduler)
+                  std::shared_ptr<const model_tokenizer> model,
+                  std::shared_ptr<fork_server> grammar_server, scheduler_actor scheduler)
       : self_(self),
         options_(std::move(options)),
         model_(std::move(model)),
         scheduler_(std::move(scheduler)),
-        helpers_(self, model_,
-                 std::int64_t{options_.max_running_requests} + options_.max_queued_requests) {}
+        max_waiting_(std::int64_t{options_.max_running_requests} + options_.max_queued_requests),
+        helpers_(self, model_, max_waiting_),
+        grammars_(self, std::move(grammar_server), options_.max_running_requests,
+                  grammar_callbacks()) {}
 
   tokenizer_actor::behavior_type make_behavior() {
     self_->set_exit_handler([this](const caf::exit_msg& exit) {
@@ -64,7 +69,9 @@ private:
     generate_request request;  ///< Its prompt has gone to be encoded.
     stream_sink sink;
     caf::typed_response_promise<generation_accepted> promise;
-    std::optional<encoded_prompt> prompt;  ///< Set once the scheduler has the sequences.
+    encoded_prompt prompt;
+    std::int32_t max_tokens = 0;
+    bool is_submitted = false;
   };
 
   struct open_stream {
@@ -93,29 +100,67 @@ private:
     if (!request.sampling.seed) {
       request.sampling.seed = seeds_();
     }
-    encode_prompt work{std::exchange(request.prompt, {}), encoding_limit(context_length_)};
+    encode_prompt work{std::exchange(request.prompt, {}),
+                       encoding_limit(context_length_),
+                       request.grammar,
+                       {request.tenant, request.cache_salt}};
     const job_owner owner{request.tenant, request.group};
     admissions_.emplace(id, admission{std::move(request), sink, promise});
     requests_of(sink).insert(id);
     helpers_.run<encoded_prompt>(
         id.value(), owner, std::move(work),
-        [this, id](encoded_prompt& prompt) { submit(id, prompt); },
+        [this, id](encoded_prompt& prompt) { prepare(id, prompt); },
         [this, id](const error& cause) { refuse(id, cause); });
     return promise;
   }
 
-  void submit(request_id id, encoded_prompt& prompt) {
+  grammar_pool::callbacks grammar_callbacks() {
+    const auto fail = [this](request_id id, const error& cause) {
+      drop_if_submitted(id);
+      refuse(id, cause);
+      abort(id, {.reason = finish_reason::failed, .error = cause});
+    };
+    return {
+        .ready = [this](request_id id) { submit(id); },
+        .masks = [this](next_masks masks) { compat::send(self_, scheduler_, std::move(masks)); },
+        .failed = fail,
+        .stuck =
+            [this, fail](sequence_id id, const error& cause) {
+              if (const auto entry = find_stream(id); entry != streams_.end()) {
+                fail(entry->first, cause);
+              }
+            }};
+  }
+
+  void prepare(request_id id, encoded_prompt& prompt) {
+    auto& entry = admissions_.at(id);
+    const auto& request = entry.request;
+    try {
+      entry.max_tokens = fit_to_context(request.stop, context_length_, prompt);
+      if (prompt.grammar && grammars_.waiting(request.tenant) >= max_waiting_) {
+        throw failure(errc::overloaded, "too many requests are waiting for their grammars");
+      }
+    } catch (const failure& refusal) {
+      refuse(id, refusal.to_error());
+      return;
+    }
+    entry.prompt = std::move(prompt);
+    entry.prompt.grammar
+        ? grammars_.open(id, {request.tenant, request.cache_salt}, entry.prompt.grammar)
+        : submit(id);
+  }
+
+  void submit(request_id id) {
     auto& entry = admissions_.at(id);
     submit_sequences submission;
     try {
-      const auto max_tokens = fit_to_context(entry.request.stop, context_length_, prompt);
-      submission =
-          make_submission(entry.request, prompt, max_tokens, sequence_id(id.value()), *model_);
+      submission = make_submission(entry.request, entry.prompt, entry.max_tokens,
+                                   sequence_id(id.value()), *model_);
     } catch (const std::exception& thrown) {
       refuse(id, to_error(thrown));
       return;
     }
-    entry.prompt = std::move(prompt);
+    entry.is_submitted = true;
     compat::request(self_, scheduler_, std::move(submission),
                     caf::actor_cast<step_output_sink>(self_))
         .then([this, id](const sequences_queued&) { accept(id); },
@@ -127,15 +172,19 @@ private:
     if (!entry) {
       return;
     }
-    auto& [request, sink, promise, prompt] = entry.mapped();
-    generation_accepted accepted{id, static_cast<std::int32_t>(prompt->tokens.size())};
+    auto& [request, sink, promise, prompt, max_tokens, is_submitted] = entry.mapped();
+    if (prompt.grammar) {
+      const auto& stop = request.stop;
+      grammars_.start({id, request.samples, stop.tokens, stop.min_tokens, stop.ignore_eos});
+    }
+    generation_accepted accepted{id, static_cast<std::int32_t>(prompt.tokens.size())};
     if (request.echo_prompt) {
       accepted.prompt.reserve(accepted.prompt_tokens);
-      for (const auto token : prompt->tokens) {
+      for (const auto token : prompt.tokens) {
         accepted.prompt.push_back(model_->spell(token));
       }
     }
-    auto stream = std::make_unique<request_stream>(id, sequence_id(id.value()), request, *prompt,
+    auto stream = std::make_unique<request_stream>(id, sequence_id(id.value()), request, prompt,
                                                    *model_, options_.max_unread_tokens);
     streams_.emplace(id, open_stream{sink, std::move(stream)});
     promise.deliver(std::move(accepted));
@@ -145,18 +194,29 @@ private:
   void refuse(request_id id, const error& cause) {
     if (const auto entry = admissions_.extract(id)) {
       helpers_.cancel(id.value());
+      grammars_.close(id);
       sinks_.at(entry.mapped().sink.address()).erase(id);
       entry.mapped().promise.deliver(to_caf_error(cause));
     }
   }
 
+  stream_map::iterator find_stream(sequence_id id) {
+    const auto after = streams_.upper_bound(request_id(id.value()));
+    return after != streams_.begin() && std::prev(after)->second.stream->owns(id) ? std::prev(after)
+                                                                                  : streams_.end();
+  }
+
   void read_step(const step_output& step) {
+    // The device waits for the next masks, so they are asked for before any text is made.
     for (const auto& output : step.sequences) {
-      const auto after = streams_.upper_bound(request_id(output.id.value()));
-      if (after == streams_.begin() || !std::prev(after)->second.stream->owns(output.id)) {
-        continue;
+      if (const auto entry = find_stream(output.id); entry != streams_.end() && !output.end) {
+        grammars_.add_step(entry->first, output.id, output.tokens);
       }
-      update(std::prev(after), [&](request_stream& stream) { stream.read(output, effects_); });
+    }
+    grammars_.send_steps();
+    for (const auto& output : step.sequences) {
+      update(find_stream(output.id),
+             [&](request_stream& stream) { stream.read(output, effects_); });
     }
     send_drops();
   }
@@ -184,6 +244,7 @@ private:
     effects_.deltas.clear();
     if (stream->closed()) {
       sinks_.at(sink.address()).erase(entry->first);
+      grammars_.close(entry->first);
       streams_.erase(entry);
     }
   }
@@ -204,14 +265,19 @@ private:
     return entry->second;
   }
 
+  /// For a request that is being admitted. The next `abort` tells the scheduler.
+  void drop_if_submitted(request_id id) {
+    if (const auto entry = admissions_.find(id);
+        entry != admissions_.end() && entry->second.is_submitted) {
+      for (std::int32_t sample = 0; sample < entry->second.request.samples; ++sample) {
+        effects_.dropped.emplace_back(id.value() + sample);
+      }
+    }
+  }
+
   void forget(const caf::actor_addr& sink) {
     for (const auto id : std::set(sinks_.at(sink))) {
-      if (const auto entry = admissions_.find(id);
-          entry != admissions_.end() && entry->second.prompt) {
-        for (std::int32_t sample = 0; sample < entry->second.request.samples; ++sample) {
-          effects_.dropped.emplace_back(id.value() + sample);
-        }
-      }
+      drop_if_submitted(id);
       refuse(id, {errc::unavailable, "the actor that was to receive the stream has ended"});
       abort(id, {.reason = finish_reason::cancelled});
     }
@@ -231,7 +297,8 @@ private:
   caf::typed_response_promise<tokenized> tokenize(tokenize_request request) {
     auto promise = self_->make_response_promise<tokenized>();
     helpers_.run<encoded_prompt>(
-        next_id_++, {request.tenant}, encode_prompt{std::move(request.prompt)},
+        next_id_++, {request.tenant},
+        encode_prompt{.prompt = std::move(request.prompt), .owner = {request.tenant}},
         [promise](encoded_prompt& prompt) mutable {
           promise.deliver(tokenized{std::move(prompt.tokens)});
         },
@@ -253,7 +320,9 @@ private:
   engine_options options_;
   std::shared_ptr<const model_tokenizer> model_;
   scheduler_actor scheduler_;
+  std::size_t max_waiting_;  ///< Of one tenant, for a helper or for a grammar.
   helper_pool helpers_;
+  grammar_pool grammars_;
   compat::monitors monitors_;
   std::int32_t context_length_ = 0;  ///< 0 until `open_tokenizer`.
   std::uint64_t next_id_ = 1;        ///< Of requests, sequences and helpers' jobs.
@@ -275,8 +344,10 @@ tokenizer_actor spawn_tokenizer(caf::actor_system& system, const engine_options&
   if (loaded->has_unknown_call_format()) {
     log::warning("the chat template's format for tool calls is not supported: tools are refused");
   }
+  // Now, since the weights have yet to load, and a small process is quick to copy.
+  auto grammar_server = loaded->has_vocabulary() ? tokenizer::make_grammar_server(loaded) : nullptr;
   return compat::spawn<tokenizer_actor, tokenizer::tokenizer_shell>(
-      system, options, std::move(loaded), std::move(scheduler));
+      system, options, std::move(loaded), std::move(grammar_server), std::move(scheduler));
 }
 
 }  // namespace troupe

@@ -240,7 +240,7 @@ void sampler::draw(const sampling_step& step, const std::vector<token_mask>* mas
 matrix<const std::uint32_t> sampler::upload_masks(const sampling_step& step,
                                                   const std::vector<token_mask>* masks) {
   const auto fits = [&](const token_mask& mask, sequence_id id) {
-    return mask.id == id && count(mask.allowed) == mask_words_;
+    return mask.id == id && (mask.is_unread || count(mask.allowed) == mask_words_);
   };
   if (masks != nullptr && !std::ranges::equal(*masks, step.masked, fits)) {
     throw failure(errc::internal, "the worker refuses masks that do not fit their batch");
@@ -249,8 +249,9 @@ matrix<const std::uint32_t> sampler::upload_masks(const sampling_step& step,
   const auto words = masks_.take<std::uint32_t>(std::int64_t{count(step.masked)} * mask_words_);
   for (std::int64_t row = 0; row < count(step.masked); ++row) {
     auto* const to = words.host + row * mask_words_;
-    masks != nullptr ? std::copy_n((*masks)[row].allowed.data(), mask_words_, to)
-                     : std::fill_n(to, mask_words_, ~0U);
+    masks != nullptr && !(*masks)[row].is_unread
+        ? std::copy_n((*masks)[row].allowed.data(), mask_words_, to)
+        : std::fill_n(to, mask_words_, ~0U);
   }
   masks_.upload();
   return {words.device, count(step.masked), mask_words_, mask_words_};

@@ -31,6 +31,7 @@ install(FILES actors/engine/spawn.hpp actors/engine/worker_processes.hpp
         DESTINATION ${headers}/actors/engine)
 install(DIRECTORY config/models DESTINATION ${CMAKE_INSTALL_DATADIR}/troupe)
 install(DIRECTORY docs/ DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES "${PROJECT_BINARY_DIR}/THIRD_PARTY_NOTICES" DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/troupe)
 configure_file(config/cmake/troupeConfig.cmake.in troupeConfig.cmake @ONLY)

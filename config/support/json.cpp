@@ -223,8 +223,8 @@ std::string value::dump() const {
 struct document::parser : dom::parser {
   lookup read(std::string_view text) {
     auto root = parse(text.data(), text.size());
-    return root.error() == simdjson::STRING_ERROR
-               ? parse(without_lone_surrogates(std::string(text)))
+    return root.error() == simdjson::STRING_ERROR || root.error() == simdjson::NUMBER_ERROR
+               ? parse(without_lone_surrogates(standard_json(text)))
                : root;
   }
 };
@@ -246,11 +246,7 @@ document::document(std::string_view body, std::int32_t max_depth)
 
 document::document(std::string_view text, std::string file)
     : parser_(std::make_unique<parser>()), file_(std::move(file)) {
-  auto root = parser_->read(text);
-  if (root.error() == simdjson::NUMBER_ERROR) {
-    root = parser_->read(standard_json(text));
-  }
-  root_ = value_access::make(root, "", &file_);
+  root_ = value_access::make(parser_->read(text), "", &file_);
   if (!root_.is(kind::object)) {
     const auto place = describe_syntax_error(without_lone_surrogates(standard_json(text)));
     root_.refuse("is not a valid JSON object" + (place.empty() ? "" : ": " + place));

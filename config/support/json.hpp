@@ -17,6 +17,9 @@ namespace troupe::json {
 
 inline constexpr std::int32_t no_limit = std::numeric_limits<std::int32_t>::max();
 
+/// For JSON that stands inside a string of a request.
+inline constexpr std::int32_t usual_max_depth = 128;
+
 enum class kind : std::uint8_t { absent, boolean, number, string, array, object };
 
 /// A place in a `document`, which must outlive it. Null and a missing key are both `absent`.
@@ -71,7 +74,7 @@ private:
 };
 
 /// A JSON object. An escaped lone surrogate, which JavaScript writes when it cuts a string inside
-/// an emoji, becomes U+FFFD.
+/// an emoji, becomes U+FFFD. An integer beyond 64 bits becomes a real.
 class document {
 public:
   /// A request's body, whose errors are `invalid_request`. An empty one counts as `{}`.

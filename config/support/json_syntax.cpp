@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <utility>
 
 #include <fmt/core.h>
 #include <simdjson.h>
@@ -120,6 +121,26 @@ std::string describe_syntax_error(std::string_view text) {
                               : fmt::format("line {}: the text ends too soon", line_at(text, end));
 }
 
+std::string_view member_text(std::string_view object, std::string_view key) {
+  const auto quoted_key = fmt::format("\"{}\"", key);
+  std::string_view found;
+  std::string_view last_word;
+  const char* value_start = nullptr;
+  std::int32_t depth = 0;
+  for (auto at = object.find_first_not_of(spaces); at != std::string_view::npos;) {
+    const auto word = first_word(object.substr(at));
+    at = object.find_first_not_of(spaces, at + word.size());
+    if (depth == 1 && word == ":" && last_word == quoted_key) {
+      value_start = &object[at];
+    } else if (depth == 1 && (word == "," || word == "}") && value_start != nullptr) {
+      found = {std::exchange(value_start, nullptr), last_word.data() + last_word.size()};
+    }
+    depth += word == "{" || word == "[" ? 1 : word == "}" || word == "]" ? -1 : 0;
+    last_word = word;
+  }
+  return found;
+}
+
 std::string standard_json(std::string_view text) {
   return wrap_long_integers(text, "", ".0");
 }
@@ -140,6 +161,12 @@ std::string without_lone_surrogates(std::string text) {
     }
   }
   return text;
+}
+
+bool is_object(std::string_view text) {
+  const auto start = text.find_first_not_of(" \t\r\n");
+  return start != std::string_view::npos && text[start] == '{' &&
+         describe_syntax_error(without_lone_surrogates(standard_json(text))).empty();
 }
 
 }  // namespace troupe::json

@@ -10,6 +10,12 @@ namespace troupe::json {
 /// Such as "line 13: unexpected 'oops'". Empty if the syntax is right.
 std::string describe_syntax_error(std::string_view text);
 
+/// Whether it is one JSON object, as Python and JavaScript read them.
+bool is_object(std::string_view text);
+
+/// The value of the last member `key` as it is written, or empty. `object` passes `is_object`.
+std::string_view member_text(std::string_view object, std::string_view key);
+
 /// With integers beyond 64 bits as reals. transformers writes 10^30 in full for "no limit".
 std::string standard_json(std::string_view text);
 

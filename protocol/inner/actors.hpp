@@ -20,6 +20,8 @@ using tokenizer_actor = compat::typed_actor<
 using scheduler_actor = compat::typed_actor<
     caf::result<sequences_queued>(submit_sequences, step_output_sink),
     caf::result<void>(drop_sequences),
+    caf::result<void>(next_masks),
+    caf::result<void>(mask_patience_tick),
     caf::result<void>(plan_next_step),
     caf::result<steps_paused>(pause_steps),
     caf::result<void>(resume_steps),
@@ -30,6 +32,7 @@ using scheduler_actor = compat::typed_actor<
 using cache_manager_actor = compat::typed_actor<
     caf::result<pool_opened>(open_pool, worker_list, step_result_sink),
     caf::result<step_planned>(step_plan),
+    caf::result<void>(step_masks),
     caf::result<cache_stats>(get_stats),
     caf::result<cache_flushed>(flush_cache)>;
 

@@ -123,8 +123,9 @@ struct batch {
 
 struct token_mask {
   sequence_id id;
-  std::vector<std::uint32_t>
-      allowed;  ///< Token t may be drawn if bit t % 32 of word t / 32 is set.
+  /// Token t may be drawn if bit t % 32 of word t / 32 is set.
+  std::vector<std::uint32_t> allowed;
+  bool is_unread = false;  ///< Nobody will read this draw, so it needs no `allowed`.
 };
 
 /// For the first worker, which alone draws: one mask for each `masked` sequence of a batch, in its

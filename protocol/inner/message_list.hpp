@@ -3,6 +3,7 @@
 
 #include "troupe/protocol/inner/batch.hpp"
 #include "troupe/protocol/inner/encoding.hpp"
+#include "troupe/protocol/inner/grammar.hpp"
 #include "troupe/protocol/inner/plan.hpp"
 #include "troupe/protocol/inner/sequence.hpp"
 #include "troupe/protocol/inner/worker_group.hpp"
@@ -18,6 +19,7 @@
   X(worker_configured)                                                                           \
                                                                                                  \
   X(open_tokenizer) X(tokenizer_opened) X(fail_requests) X(encode_prompt) X(encoded_prompt)      \
+  X(grammar_work) X(grammar_result) X(next_masks) X(mask_patience_tick)                          \
                                                                                                  \
   X(submit_sequences) X(sequences_queued) X(drop_sequences) X(step_output)                       \
   X(open_pool) X(pool_opened) X(step_plan) X(step_planned) X(plan_next_step)                     \

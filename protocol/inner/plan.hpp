@@ -24,6 +24,9 @@ struct pool_opened {
 /// From the scheduler to itself, behind the submissions in its mailbox, so that they share a step.
 struct plan_next_step {};
 
+/// From the scheduler to itself, at intervals while a step waits for a mask.
+struct mask_patience_tick {};
+
 /// The context at which attention about doubles the cost of a prompt token.
 inline constexpr double attention_parity_tokens = 32768;
 
@@ -59,9 +62,10 @@ enum class departure_reason : std::uint8_t {
   ended,      ///< What it computed is cached.
   preempted,  ///< The same, and it will arrive again.
   failed,     ///< What it computed is discarded.
+  abandoned,  ///< Only its prompt is cached, since it drew without its mask. It will arrive again.
 };
 
-/// Unless the sequence failed, every token that it has consumed was reported by now.
+/// If what the sequence computed is cached, every token that it has consumed was reported by now.
 struct departure {
   sequence_id id;
   departure_reason reason = departure_reason::ended;

@@ -33,7 +33,7 @@ struct sequence_spec {
   std::int32_t max_tokens = 0;  ///< The prompt plus this fits the context length.
   std::int32_t min_tokens = 0;
   std::vector<token_id> stop_tokens;  ///< Ascending.
-  bool masked = false;                ///< Each draw waits for a mask in `step_masks`.
+  bool masked = false;                ///< Each draw waits for a mask in `next_masks`.
 };
 
 /// The samples of one request. All are queued, or none is (`errc::overloaded`).

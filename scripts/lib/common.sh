@@ -66,6 +66,8 @@ install_build_packages() {
   install_packages g++ cmake ninja-build ccache pkg-config "${boost[@]}" libcaf-dev libcli11-dev \
     libfmt-dev libpcre2-dev libsimdjson-dev libspdlog-dev libssl-dev libutf8proc-dev zlib1g-dev \
     libyaml-cpp-dev ca-certificates "$curl"
+  # The build gets xgrammar's source through it.
+  python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
 }
 
 # Makes sure of a python3 that runs the scripts which need only the standard library.

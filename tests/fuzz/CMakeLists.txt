@@ -19,6 +19,7 @@ function(troupe_add_fuzzer name)
   endif()
 endfunction()
 
+troupe_add_fuzzer(grammars troupe::tokenizer_core)
 troupe_add_fuzzer(requests troupe::server_core troupe::tokenizer_core)
 troupe_add_fuzzer(safetensors troupe::weights)
 troupe_add_fuzzer(templates troupe::tokenizer_core)

@@ -12,6 +12,7 @@
 #include "troupe/actors/tokenizer/request/sequence_specs.hpp"
 #include "troupe/actors/tokenizer/request/validation.hpp"
 #include "troupe/actors/tokenizer/stream/request_stream.hpp"
+#include "troupe/server/dialects/anthropic/messages.hpp"
 #include "troupe/server/dialects/openai/responses.hpp"
 #include "troupe/server/dialects/sglang/control.hpp"
 
@@ -69,7 +70,7 @@ generation_accepted run_request(generate_request& request, stream_effects& effec
   const auto& limits = context().options.engine;
   check_parameters(request, limits, model.vocab_size(), true);
   request.sampling.seed = 0;
-  auto prompt = model.encode({request.prompt, encoding_limit(context_length)});
+  auto prompt = model.encode({request.prompt, encoding_limit(context_length), request.grammar});
   const auto max_tokens = fit_to_context(request.stop, context_length, prompt);
   request_stream stream({}, {}, request, prompt, model, limits.max_unread_tokens);
   const auto submission = make_submission(request, prompt, max_tokens, {}, model);
@@ -120,6 +121,10 @@ void serve(std::string_view route, std::string_view body) {
     answer(parse_generate(body, context()));
   } else if (route == "responses") {
     answer(parse_response_request(body, context()).call);
+  } else if (route == "messages") {
+    answer(parse_message(body, context()));
+  } else if (route == "count_tokens") {
+    demo_tokenizer().encode({parse_token_count(body, context()).items.at(0).prompt});
   } else if (route == "socket") {
     auto message = parse_socket_message(body, context());
     if (auto* request = std::get_if<response_request>(&message.content)) {
@@ -150,6 +155,7 @@ void check_request(std::string_view input) {
       throw;
     }
     check_json(error_body(reported));
+    check_json(anthropic_error_body(reported));
   }
 }
 

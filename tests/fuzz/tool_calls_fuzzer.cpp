@@ -15,7 +15,7 @@ using namespace tokenizer;
 
 /// A tokenizer, and how its replies are read when it has tools and may think.
 struct family {
-  explicit family(const char* folder) : model({.model_path = folder}, {.vocab_size = 1024}) {
+  explicit family(const engine_options& files) : model(files, {.vocab_size = 1024}) {
     const auto* tools = R"([{"function": {"name": "f", "parameters": {"properties":
         {"s": {"type": "string"}, "m": {"type": ["string", "null"]}}}}}])";
     prompt = model.encode({chat_prompt{.messages = {{"user"}}, .tools = tools}});
@@ -96,9 +96,12 @@ void check_reply(const family& reader, std::string_view input) {
 
 int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using troupe::fuzz::family;
-  static const std::array families{family("config/models/demo"),
-                                   family("tests/text_models/qwen_like"),
-                                   family("tests/text_models/llama_like")};
+  static const std::array families{
+      family({.model_path = "config/models/demo"}),
+      family({.model_path = "tests/text_models/qwen_like"}),
+      family({.model_path = "tests/text_models/qwen_like",
+              .chat_template = "tests/text_models/hermes_like.jinja"}),
+      family({.model_path = "tests/text_models/llama_like", .assume_reasoning = true})};
   for (const auto& each : families) {
     troupe::fuzz::check_reply(each, troupe::fuzz::as_text(data, size));
   }

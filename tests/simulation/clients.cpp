@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "troupe/actors/cache_manager/radix_tree.hpp"
+#include "troupe/actors/scheduler/scheduled_sequence.hpp"
 
 namespace troupe::simulation {
 namespace {
@@ -85,21 +86,29 @@ void clients::add_drafts(step_plan& plan) {
   }
 }
 
-std::vector<token_mask> clients::masks_for(const step_planned& planned) const {
-  std::vector<token_mask> masks;
-  for (const auto& [id, position, length] : planned.spans) {
-    const sequence& one = sequences_.at(id);
-    if (one.spec.masked && one.spec.max_tokens > 0 && position + length >= one.prefill_tokens) {
-      masks.push_back({id, {mask_at(position + length)}});
-    }
+void clients::owe_mask(sequence_id id) {
+  if (sequences_.at(id).spec.masked) {
+    owed_masks_.push_back(id);
   }
-  return masks;
+}
+
+next_masks clients::pay_masks() {
+  next_masks paid{.delay_us = random_.one_in(16) ? 2 * scheduling::most_mask_debt_us : 100};
+  while (owes_masks() && (paid.masks.empty() || !random_.one_in(4))) {
+    std::swap(owed_masks_[random_.below(std::ssize(owed_masks_))], owed_masks_.back());
+    const sequence& one = sequences_.at(owed_masks_.back());
+    paid.masks.push_back(fake_mask(owed_masks_.back(), std::ssize(one.spec.prompt), one.received));
+    owed_masks_.pop_back();
+  }
+  return paid;
 }
 
 void clients::check(const step_plan& plan, const step_planned& planned) {
   TROUPE_ENSURE(planned.too_long.empty());
   check_progress(plan, planned);
   check_fairness(plan, planned);
+  seen_["steps that went on without a mask"] +=
+      std::ranges::count(plan.departures, departure_reason::abandoned, &departure::reason);
   seen_["decodes without a page"] += std::ssize(planned.stalled);
   seen_["prompts that no more may pass"] += planned.passing_closed ? 1 : 0;
   for (const planned_span& share : planned.spans) {
@@ -206,6 +215,8 @@ void clients::check(const sequence_output& output) {
     open_ -= reader.dropped ? 0 : 1;
     seen_["failed sequences"] += output.end->reason == finish_reason::failed ? 1 : 0;
     source_.remember(followed_by(reader.spec.prompt, reader.expected));
+  } else {
+    owe_mask(output.id);
   }
 }
 

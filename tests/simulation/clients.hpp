@@ -6,6 +6,7 @@
 #include <set>
 
 #include "troupe/protocol/control.hpp"
+#include "troupe/protocol/inner/grammar.hpp"
 #include "troupe/protocol/inner/plan.hpp"
 #include "troupe/tests/simulation/scenario.hpp"
 
@@ -29,8 +30,11 @@ public:
 
   /// Guesses how the plan's decodes go on, sometimes rightly.
   void add_drafts(step_plan& plan);
-  /// Plays the grammars of the step's masked sequences.
-  std::vector<token_mask> masks_for(const step_planned& planned) const;
+  /// Plays a grammar: a masked sequence is owed a mask after it is queued, and after each output.
+  void owe_mask(sequence_id id);
+  bool owes_masks() const { return !owed_masks_.empty(); }
+  /// Some of those that are owed, in any order.
+  next_masks pay_masks();
 
   void check(const step_plan& plan, const step_planned& planned);
   void check(const step_output& output);
@@ -63,6 +67,7 @@ private:
   std::int32_t requests_left_;
   std::int32_t open_ = 0;
   std::map<sequence_id, sequence> sequences_;
+  std::vector<sequence_id> owed_masks_;
   std::set<sequence_id> running_;
   std::set<sequence_id> waiting_;
   /// For each tenant, the steps that it has waited without a seat while another had several.

@@ -89,6 +89,10 @@ sequence_id fake_engine::submit(sequence_spec spec, std::size_t samples) {
     }
     expected_[id].assign(cold.begin(), cold.end());
     replies_[id] = {.prompt_tokens = std::ssize(spec.prompt)};
+    if (spec.masked) {
+      masked_.insert(id);
+      owed_masks_.push_back(id);
+    }
   }
   return first;
 }
@@ -100,7 +104,7 @@ void fake_engine::drop(sequence_id id) {
 
 bool fake_engine::step() {
   plan();
-  if (in_flight_.empty()) {
+  if (in_flight_.empty() || scheduler_.awaits_masks()) {
     return false;
   }
   if (holds_poison(in_flight_.front())) {
@@ -109,7 +113,8 @@ bool fake_engine::step() {
   }
   batches_.push_back(std::move(in_flight_.front()));
   in_flight_.pop_front();
-  step_result result = worker_->run(batches_.back());
+  worker_->forward(batches_.back());
+  step_result result = worker_->sample(batches_.back(), masks_[batches_.back().step], 1);
   step_us_.push_back(result.device_us);
   scheduler_.on_result(std::move(result));
   plan();
@@ -142,7 +147,18 @@ engine_stats fake_engine::stats() const {
   return stats;
 }
 
+void fake_engine::pay_masks() {
+  std::erase_if(owed_masks_, [&](sequence_id id) {
+    if (id != held_) {
+      const reply& so_far = replies_.at(id);
+      scheduler_.on_masks({{fake_mask(id, so_far.prompt_tokens, so_far.tokens.size())}});
+    }
+    return id != held_;
+  });
+}
+
 void fake_engine::plan() {
+  pay_masks();
   while (auto next = scheduler_.next_plan()) {
     cache::built_step built = builder_->build(std::move(*next));
     builder_->audit();
@@ -150,6 +166,9 @@ void fake_engine::plan() {
       in_flight_.push_back(std::move(*built.batch));
     }
     scheduler_.on_planned(std::move(built.planned));
+  }
+  for (step_masks& complete : scheduler_.take_masks()) {
+    masks_[complete.step] = std::move(complete.masks);
   }
   collect_output();
 }
@@ -169,6 +188,9 @@ void fake_engine::collect_output() {
     answer.tokens.insert(answer.tokens.end(), output.tokens.begin(), output.tokens.end());
     answer.cache = output.cache;
     answer.end = output.end;
+    if (!output.end && masked_.contains(output.id)) {
+      owed_masks_.push_back(output.id);
+    }
   }
 }
 

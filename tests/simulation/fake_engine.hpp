@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "troupe/actors/cache_manager/batch_builder.hpp"
@@ -33,7 +34,7 @@ public:
   /// Returns the first sample's id. Their seeds count up from the spec's.
   sequence_id submit(sequence_spec spec, std::size_t samples = 1);
   void drop(sequence_id id);
-  /// Runs the oldest batch. Returns false if there was none.
+  /// Runs the oldest batch. Returns false if there was none, or it lacks its masks.
   bool step();
   /// The worker dies with its batches, and a new one starts with an empty cache.
   void crash();
@@ -41,6 +42,10 @@ public:
   void crash(std::int64_t pool_bytes);
   /// From now on the worker dies on every batch in which that sequence reaches `position`.
   void poison(sequence_id id, std::int32_t position);
+  /// Masks come at once, but for this sequence's from now on.
+  void hold_masks_of(sequence_id id) { held_ = id; }
+  void release_masks() { held_.reset(); }
+  void tick() { scheduler_.on_patience_tick(); }
   void drain();
   const reply& run(sequence_spec spec);
   /// Runs a prompt for one token, and returns its hit.
@@ -59,6 +64,7 @@ private:
   void start_worker();
   void plan();
   void collect_output();
+  void pay_masks();
 
   bool holds_poison(const batch& work) const;
 
@@ -74,6 +80,10 @@ private:
   std::vector<std::int64_t> step_us_;
   std::map<sequence_id, std::deque<sequence_output>> expected_;
   std::map<sequence_id, reply> replies_;
+  std::set<sequence_id> masked_;
+  std::vector<sequence_id> owed_masks_;
+  std::optional<sequence_id> held_;
+  std::map<std::uint64_t, std::vector<token_mask>> masks_;  ///< By step.
 };
 
 }  // namespace troupe::simulation

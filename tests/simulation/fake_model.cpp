@@ -28,6 +28,13 @@ std::uint32_t mask_at(std::int32_t position) {
   return static_cast<std::uint32_t>(mix(position, 0)) | 0b111U;  // More than can be banned.
 }
 
+next_mask fake_mask(sequence_id id, std::int64_t prompt_tokens, std::size_t generated) {
+  return {.id = id,
+          .generated = static_cast<std::int32_t>(generated),
+          .allowed = {mask_at(static_cast<std::int32_t>(prompt_tokens + generated))},
+          .may_stop = true};
+}
+
 fake_sampler::fake_sampler(seat_setup setup) : setup_(std::move(setup)) {
   for (const token_id token : setup_.history) {
     penalties_ = mix(penalties_, token);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "troupe/protocol/inner/batch.hpp"
+#include "troupe/protocol/inner/grammar.hpp"
 #include "troupe/protocol/inner/sequence.hpp"
 
 namespace troupe::simulation {
@@ -52,6 +53,7 @@ token_score score_of(word logits, token_id token);
 
 /// Stands for a grammar: the tokens that a masked sequence may draw for `position`, as bits.
 std::uint32_t mask_at(std::int32_t position);
+next_mask fake_mask(sequence_id id, std::int64_t prompt_tokens, std::size_t generated);
 
 /// What a worker keeps in a seat.
 class fake_sampler {

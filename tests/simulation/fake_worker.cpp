@@ -36,7 +36,7 @@ step_result fake_worker::sample(const batch& work, std::span<const token_mask> m
     std::uint32_t allowed = ~0U;
     if (share.masked) {
       TROUPE_ENSURE(!masks.empty() && masks.front().id == share.id);
-      allowed = masks.front().allowed.at(0);
+      allowed = masks.front().is_unread ? allowed : masks.front().allowed.at(0);
       masks = masks.subspan(1);
     }
     result.sequences.push_back(sample(share, allowed));

@@ -1,7 +1,7 @@
 # Faults that the simulation must catch: for each a file, a piece of it, and what replaces that.
 # Run as a script with FAULT and ORIGINAL set, this writes the altered file, <FAULT>.cpp.
 set(planted_faults skipped_translation misfiled_checkpoint uncleared_state leaked_lock shared_write
-                   crossed_tenants starved_tenant published_draft)
+                   crossed_tenants starved_tenant published_draft read_without_mask)
 
 # The virtual id, brought into range, stands for the physical one.
 set(skipped_translation_file actors/cache_manager/batch_builder.cpp)
@@ -48,6 +48,11 @@ set(starved_tenant_new "false")
 set(published_draft_file actors/cache_manager/batch_builder.cpp)
 set(published_draft_old "sequence.computed -= sampled.rejected_drafts")
 set(published_draft_new "")
+
+# A token that was drawn without its mask reaches the reader.
+set(read_without_mask_file actors/scheduler/scheduled_sequence.cpp)
+set(read_without_mask_old "leaving == departure_reason::abandoned")
+set(read_without_mask_new "false")
 
 if(CMAKE_SCRIPT_MODE_FILE)
   file(READ "${ORIGINAL}" source)

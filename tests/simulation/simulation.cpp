@@ -95,6 +95,12 @@ private:
     if (!std::exchange(has_run_forward_, true)) {
       device_->forward(work);
     }
+    if (!results_) {  // Only the first worker draws. The others get its tokens, which none reads
+                      // here.
+      for (batch_sequence& share : queued_.front().sequences) {
+        share.masked = false;
+      }
+    }
     if (std::ranges::any_of(work.sequences, &batch_sequence::masked) &&
         !masks_.contains(work.step)) {
       ++world_.seen["draws that wait for a mask"];
@@ -124,12 +130,11 @@ private:
   step_result_sink results_;
 };
 
-/// Stands between the scheduler and the cache manager, to check plans and to add drafts and masks.
+/// Stands between the scheduler and the cache manager, to check plans and to add drafts.
 class relay_shell {
 public:
-  relay_shell(cache_manager_actor::pointer self, world* shared, cache_manager_actor real,
-              worker_list workers)
-      : self_(self), world_(*shared), real_(std::move(real)), workers_(std::move(workers)) {}
+  relay_shell(cache_manager_actor::pointer self, world* shared, cache_manager_actor real)
+      : self_(self), world_(*shared), real_(std::move(real)) {}
 
   cache_manager_actor::behavior_type make_behavior() {
     return {
@@ -137,6 +142,7 @@ public:
           return compat::delegate(self_, real_, open, workers, results);
         },
         [this](step_plan& plan) { return relay(plan); },
+        [this](const step_masks& masks) { compat::send(self_, real_, masks); },
         [this](get_stats question) { return compat::delegate(self_, real_, question); },
         [this](flush_cache flush) { return compat::delegate(self_, real_, flush); },
     };
@@ -158,10 +164,6 @@ private:
 
   void check(const step_plan& plan, const step_planned& planned) {
     world_.users.check(plan, planned);
-    const step_masks masks{.step = planned.step, .masks = world_.users.masks_for(planned)};
-    for (std::size_t rank = 0; rank < workers_.size() && !masks.masks.empty(); ++rank) {
-      compat::send(self_, workers_[rank], masks);
-    }
     if (!planned.spans.empty()) {
       const std::int64_t in_flight = ++world_.steps_planned - world_.steps_run;
       TROUPE_ENSURE(in_flight <= max_steps_in_flight);
@@ -174,10 +176,9 @@ private:
   cache_manager_actor::pointer self_;
   world& world_;
   cache_manager_actor real_;
-  worker_list workers_;
 };
 
-enum client_move : std::int32_t { submit, cancel, flush, read_stats, finish };
+enum client_move : std::int32_t { submit, cancel, flush, read_stats, send_masks, tick, finish };
 
 using client_actor =
     compat::typed_actor<caf::result<void>(std::int32_t), caf::result<void>(step_output)>;
@@ -212,6 +213,10 @@ private:
       send_flush(move == finish);
     } else if (move == read_stats) {
       send_stats_request(false);
+    } else if (move == send_masks) {
+      compat::send(self_, scheduler_, world_.users.pay_masks());
+    } else if (move == tick) {
+      compat::send(self_, scheduler_, mask_patience_tick{});
     }
   }
 
@@ -222,13 +227,16 @@ private:
       ids.emplace_back(request.first_id.value() + ids.size());
     }
     compat::request(self_, scheduler_, std::move(request), step_output_sink{client_actor{self_}})
-        .then([](sequences_queued) {},
-              [this, ids](const caf::error& cause) {
-                world_.guard([&] {
-                  TROUPE_ENSURE(from_caf_error(cause).code == errc::overloaded);
-                  world_.users.on_refused(ids);
-                });
+        .then(
+            [this, ids](sequences_queued) {
+              std::ranges::for_each(ids, [&](auto id) { world_.users.owe_mask(id); });
+            },
+            [this, ids](const caf::error& cause) {
+              world_.guard([&] {
+                TROUPE_ENSURE(from_caf_error(cause).code == errc::overloaded);
+                world_.users.on_refused(ids);
               });
+            });
   }
 
   void send_flush(bool is_last) {
@@ -274,6 +282,8 @@ void drive(seeded_actor_system& actors, world& shared, const client_actor& clien
     const bool is_quiet = actors.ready_actors() == 0;
     if (deliveries == most_deliveries) {
       shared.report("the engine is in a livelock");
+    } else if (shared.users.owes_masks() && (is_quiet || random.one_in(8))) {
+      prompt(random.one_in(is_quiet ? 4 : 32) ? tick : send_masks);
     } else if (is_quiet && (shared.users.has_open_sequences() || finishing)) {
       shared.report("the engine has stopped with a request unanswered");
     } else if (!shared.users.has_requests_left() && !shared.users.has_open_sequences() &&
@@ -307,7 +317,7 @@ std::optional<std::string> simulate(std::uint64_t seed, coverage& seen) {
   }
   const auto cache_manager = spawn_cache_manager(system, options, cache_audits::every_step);
   const auto relay =
-      compat::spawn<cache_manager_actor, relay_shell>(system, &shared, cache_manager, workers);
+      compat::spawn<cache_manager_actor, relay_shell>(system, &shared, cache_manager);
   const auto scheduler = spawn_scheduler(system, options, relay);
   const auto client =
       compat::spawn<client_actor, client_shell>(system, &shared, scheduler, cache_manager, workers);

@@ -48,6 +48,7 @@ BOOST_AUTO_TEST_CASE(every_output_is_that_of_a_cold_run_and_all_memory_comes_bac
                            "rejected drafts",
                            "stops among drafts",
                            "draws that wait for a mask",
+                           "steps that went on without a mask",
                            "decodes without a page",
                            "prompts that no more may pass",
                            "waits for another tenant's seat"}) {

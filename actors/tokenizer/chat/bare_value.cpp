@@ -28,22 +28,6 @@ void respell_string(std::string_view& text, std::string& json) {
   text.remove_prefix(std::min(at + 1, text.size()));
 }
 
-/// Templates print values as Python does, so models have learnt to. JSON stays as it is.
-std::string respell_python(std::string_view text) {
-  std::string json;
-  while (!text.empty()) {
-    if (quotes.find(text.front()) != std::string_view::npos) {
-      respell_string(text, json);
-      continue;
-    }
-    const auto word =
-        text.substr(0, std::max<std::size_t>(text.find_first_of("\"'{}[]:, \t\r\n"), 1));
-    json += word == "True" ? "true" : word == "False" ? "false" : word == "None" ? "null" : word;
-    text.remove_prefix(word.size());
-  }
-  return json;
-}
-
 /// The narrowest of JSON Schema's types that `json` has. Empty if it is malformed.
 std::string_view type_of(std::string_view json) {
   if (!json::describe_syntax_error(json::standard_json(json)).empty()) {
@@ -74,6 +58,21 @@ std::string_view trimmed(std::string_view text) {
 
 std::string as_json_string(std::string_view text) {
   return std::string(jinja::to_json(jinja::value::text(text)).bytes());
+}
+
+std::string respell_python(std::string_view text) {
+  std::string json;
+  while (!text.empty()) {
+    if (quotes.find(text.front()) != std::string_view::npos) {
+      respell_string(text, json);
+      continue;
+    }
+    const auto word =
+        text.substr(0, std::max<std::size_t>(text.find_first_of("\"'{}[]:, \t\r\n"), 1));
+    json += word == "True" ? "true" : word == "False" ? "false" : word == "None" ? "null" : word;
+    text.remove_prefix(word.size());
+  }
+  return json;
 }
 
 std::string bare_value_as_json(std::string_view text, std::span<const std::string> types) {

@@ -9,6 +9,9 @@ namespace troupe::tokenizer {
 
 std::string as_json_string(std::string_view text);
 
+/// Templates print values as Python does, so models have learnt to. JSON stays as it is.
+std::string respell_python(std::string_view text);
+
 /// `types` are JSON Schema's, and empty if they are unknown. The value is a string unless it spells
 /// something else in JSON or Python, which must be among `types` if a string is.
 std::string bare_value_as_json(std::string_view text, std::span<const std::string> types);

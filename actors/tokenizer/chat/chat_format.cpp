@@ -13,9 +13,6 @@
 namespace troupe::tokenizer {
 namespace {
 
-constexpr std::string_view think_begin = "<think>";
-constexpr std::string_view think_end = "</think>";
-
 jinja::compiled_template compile(std::string_view source) {
   try {
     return jinja::compiled_template(source);
@@ -24,35 +21,10 @@ jinja::compiled_template compile(std::string_view source) {
   }
 }
 
-/// The format that a template writes, with this vocabulary. Null if it is none that we know.
-std::unique_ptr<const call_format> find_call_format(std::string_view template_source,
-                                                    const vocabulary& words) {
-  const auto writes = [&](std::string_view part) {
-    return template_source.find(part) != std::string_view::npos;
-  };
-  if (writes("<|tool_call_argument_begin|>")) {
-    return make_kimi_format(words);
-  }
-  if (writes("<tool_call>")) {
-    const auto begin = words.find_marker("<tool_call>");
-    const auto end = words.find_marker("</tool_call>");
-    return begin && end && writes("<parameter=") ? make_qwen_format({*begin, *end}) : nullptr;
-  }
-  const auto python_tag = words.find_marker("<|python_tag|>");
-  return python_tag && writes(R"({"name": ")") && writes(R"("parameters": )")
-             ? make_llama_format(*python_tag)
-             : nullptr;
-}
-
-std::optional<marker_pair> find_think_markers(std::string_view source, const vocabulary& words) {
-  const auto begin = words.find_marker(think_begin);
-  const auto end = words.find_marker(think_end);
-  const bool is_used = source.find("think>") != std::string_view::npos;
-  return begin && end && is_used ? std::optional(marker_pair{*begin, *end}) : std::nullopt;
-}
-
-bool forces_call(const chat_prompt& chat) {
-  return chat.choice == tool_choice::required || chat.choice == tool_choice::named;
+/// What the template wrote after the last text of the client's, without its white space.
+std::string_view own_tail(const jinja::traced_text& rendered) {
+  return trim_end(
+      rendered.bytes().substr(rendered.given().empty() ? 0 : rendered.given().back().end));
 }
 
 jinja::traced_text cut_at_open_end(const jinja::traced_text& rendered) {
@@ -72,12 +44,11 @@ jinja::traced_text cut_at_open_end(const jinja::traced_text& rendered) {
 }  // namespace
 
 chat_format::chat_format(std::string_view source, const text_encoder& encoder,
-                         std::map<std::string, std::string> named_tokens)
+                         std::map<std::string, std::string> named_tokens,
+                         const reply_markup& markup)
     : template_(compile(source)),
       encoder_(encoder),
-      conventions_{encoder.words(), std::move(named_tokens),
-                   find_call_format(source, encoder.words()),
-                   find_think_markers(source, encoder.words())} {
+      conventions_{encoder.words(), std::move(named_tokens), markup} {
   check_writes_messages();
   limits_ = {.one_instruction = !writes_all_instructions(), .one_call = !writes_all_calls()};
 }
@@ -129,10 +100,16 @@ bool chat_format::writes_all_calls() const {
   }
 }
 
-rendered_chat chat_format::render(const chat_prompt& chat, token_buffer& output) const {
+rendered_chat chat_format::render(const chat_prompt& chat, const cache_namespace& owner,
+                                  call_memory& written, token_buffer& output) const {
   try {
-    const auto fitted = fit_history(chat, limits_);
-    return write_prompt(fitted ? *fitted : chat, output);
+    jinja::json_reader json(client_origin);
+    auto tools = offered_tools(chat, json);
+    auto changed = written.recall(owner, tools.signatures, chat);
+    if (auto fitted = fit_history(changed ? *changed : chat, limits_)) {
+      changed = std::move(fitted);
+    }
+    return write_prompt(changed ? *changed : chat, std::move(tools), json, output);
   } catch (const jinja::fault& fault) {
     const auto place = fault.line > 0 ? fmt::format(" at line {}", fault.line) : "";
     throw failure(errc::invalid_request,
@@ -140,14 +117,10 @@ rendered_chat chat_format::render(const chat_prompt& chat, token_buffer& output)
   }
 }
 
-rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& output) const {
-  jinja::json_reader json(client_origin);
-  auto tools = offered_tools(chat, json);
+rendered_chat chat_format::write_prompt(const chat_prompt& chat, tool_declarations tools,
+                                        jinja::json_reader json, token_buffer& output) const {
   const bool offers_tools = !tools.signatures.empty();
-  template_variables variables(chat, tools.tools, conventions_, json);
-  if (forces_call(chat) && conventions_.think) {
-    variables.set("enable_thinking", jinja::value::boolean(false));
-  }
+  const template_variables variables(chat, tools.tools, conventions_, json);
   const bool opens_reply = chat.add_generation_prompt && !chat.continue_final_message;
   auto text = template_.render(variables.with(variables.messages(), opens_reply));
   if (chat.continue_final_message) {
@@ -159,39 +132,44 @@ rendered_chat chat_format::write_prompt(const chat_prompt& chat, token_buffer& o
   std::erase(boundaries, 0);
   boundaries.erase(std::unique(boundaries.begin(), boundaries.end()), boundaries.end());
 
-  reply_rules reply;
-  const bool is_reasoning = ends_in_reasoning(text);
-  if (conventions_.think && opens_reply && chat.separate_reasoning) {
-    reply.reasoning = is_reasoning ? reasoning_start::open : reasoning_start::possible;
+  rendered_chat rendered{.boundaries = std::move(boundaries)};
+  if (conventions_.markup.think && opens_reply) {
+    const auto start =
+        own_tail(text).ends_with(think_begin) ? reasoning_start::open : reasoning_start::possible;
+    rendered.reply.reasoning = chat.separate_reasoning ? start : reasoning_start::never;
+    // A prompt that has closed the thinking leaves no room for more.
+    rendered.thinking = own_tail(text).ends_with(think_end) ? reasoning_start::never : start;
   }
   if (offers_tools) {
-    reply.first_call_number = variables.next_call_number();
-    reply.tools = std::move(tools.signatures);
-    add_tool_rules(chat, is_reasoning, reply);
+    rendered.reply.first_call_number = variables.next_call_number();
+    rendered.reply.tools = std::move(tools.signatures);
+    rendered.reply.parse_tool_calls = chat.choice != tool_choice::none;
+    rendered.reply.is_one_call = chat.choice == tool_choice::named || !chat.parallel_tool_calls;
   }
-  return {std::move(boundaries), std::move(reply)};
+  return rendered;
 }
 
+/// Tools stay in the prompt when no call is wanted, so that the conversation still hits the cache.
+/// That needs a marker to forbid: without one, a call cannot be told from an answer in JSON.
 tool_declarations chat_format::offered_tools(const chat_prompt& chat,
                                              jinja::json_reader& json) const {
-  auto tools = parse_tool_declarations(chat.tools, conventions_.are_kimis(), json);
+  auto tools =
+      parse_tool_declarations(chat.tools, conventions_.are_kimis(), json, chat.unlisted_tools);
   check_tool_choice(chat, tools);
-  if (tools.signatures.empty() || chat.choice == tool_choice::none) {
+  const bool has_place = template_.mentions("tools");
+  const bool can_call = has_place && conventions_.markup.calls;
+  const bool can_forbid = can_call && !conventions_.markup.calls->openers().empty();
+  if (tools.signatures.empty() || (chat.choice == tool_choice::none && !can_forbid)) {
     return {};
   }
-  if (!template_.mentions("tools")) {
-    throw failure(errc::invalid_request,
-                  "this model's chat template has no place for tools; leave them out, or set "
-                  "tool_choice to none",
-                  "tools");
+  if (can_call) {
+    return tools;
   }
-  if (!conventions_.calls) {
-    throw failure(errc::invalid_request,
-                  "this model's format for tool calls is not supported; leave tools out, or set "
-                  "tool_choice to none",
-                  "tools");
-  }
-  return tools;
+  throw failure(errc::invalid_request,
+                fmt::format("this model's {}; leave tools out, or set tool_choice to none",
+                            has_place ? "format for tool calls is not supported"
+                                      : "chat template has no place for tools"),
+                "tools");
 }
 
 /// The offsets of `sequence_spec::boundaries`, ascending.
@@ -213,7 +191,7 @@ std::vector<std::size_t> chat_format::find_boundaries(const chat_prompt& chat, b
   // The thinking since the last user's message is dropped once there is another.
   const auto last_user = std::find_if(messages.rbegin(), messages.rend(),
                                       [](const auto& message) { return message.role == "user"; });
-  if (conventions_.think && last_user != messages.rend()) {
+  if (conventions_.markup.think && last_user != messages.rend()) {
     add(messages.rend() - last_user);
   }
   std::sort(offsets.begin(), offsets.end());
@@ -238,42 +216,6 @@ std::size_t chat_format::end_of_messages(std::size_t count, const template_varia
     }
   }
   return 0;
-}
-
-bool chat_format::ends_in_reasoning(const jinja::traced_text& rendered) const {
-  const auto own_tail =
-      rendered.bytes().substr(rendered.given().empty() ? 0 : rendered.given().back().end);
-  return conventions_.think && trim_end(own_tail).ends_with(think_begin);
-}
-
-void chat_format::add_tool_rules(const chat_prompt& chat, bool is_reasoning,
-                                 reply_rules& rules) const {
-  const auto& calls = *conventions_.calls;
-  const bool is_named = chat.choice == tool_choice::named;
-  rules.parse_tool_calls = true;
-  if (forces_call(chat)) {
-    jinja::traced_text opening(is_reasoning ? fmt::format("{}\n\n", think_end) : "");
-    opening.append(calls.opening(is_named ? chat.named_tool : "", rules.first_call_number));
-    token_buffer forced;
-    encode_rendered(opening, {}, {}, encoder_, forced);
-    rules.forced_tokens = std::move(forced.tokens);
-  }
-  // A second call could name another function.
-  rules.is_one_call = is_named || !chat.parallel_tool_calls;
-  if (const auto brackets = calls.brackets(); rules.is_one_call && !brackets.empty()) {
-    rules.stop_tokens.push_back(brackets.front().end);
-  }
-}
-
-std::unique_ptr<reply_parser> chat_format::make_parser(const reply_rules& rules) const {
-  auto answer = rules.parse_tool_calls && conventions_.calls
-                    ? conventions_.calls->make_parser(rules)
-                    : nullptr;
-  if (rules.reasoning == reasoning_start::never || !conventions_.think) {
-    return answer;
-  }
-  return make_reasoning_parser(*conventions_.think, rules.reasoning == reasoning_start::open,
-                               std::move(answer));
 }
 
 }  // namespace troupe::tokenizer

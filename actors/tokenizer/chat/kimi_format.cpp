@@ -1,4 +1,4 @@
-// Kimi's tool calls: how one is opened, and how they are read from a reply as it streams.
+// Kimi's tool calls: their grammar, and how they are read from a reply as it streams.
 
 #include <utility>
 
@@ -10,6 +10,13 @@
 
 namespace troupe::tokenizer {
 namespace {
+
+using schema::literal;
+using schema::phrase;
+using schema::rule;
+using schema::rule_set;
+using schema::token;
+using schema::tokens_but;
 
 /// `section_begin (call_begin ID arguments_begin JSON call_end)... section_end`
 struct kimi_tool_markers {
@@ -132,13 +139,29 @@ public:
             {markers_.section_begin, markers_.section_end}};
   }
 
-  jinja::traced_text opening(std::string_view name, std::int32_t number) const override {
-    jinja::traced_text text("<|tool_calls_section_begin|><|tool_call_begin|>");
-    if (!name.empty()) {
-      text.append(format_call_id(name, number), client_origin);
-      text.append("<|tool_call_argument_begin|>");
+  std::vector<token_id> openers() const override {
+    return {markers_.section_begin, markers_.call_begin};
+  }
+
+  rule write_calls(rule_set& rules, std::span<const callable_tool> tools,
+                   call_demand demand) const override {
+    const rule call = rules.add();
+    for (const auto& [name, arguments] : tools) {
+      // Left free, a model may never end the call's number.
+      rules.allow(call, literal(fmt::format("functions.{}:", name)) + phrase("[0-9]{1,5}") +
+                            token(markers_.arguments_begin) + phrase(R"(" "?)") + arguments);
     }
-    return text;
+    const rule after_call = rules.add({token(markers_.section_end)});
+    const rule calls =
+        rules.add({token(markers_.call_begin) + call + token(markers_.call_end) + after_call});
+    if (!demand.is_one_call) {
+      rules.allow(after_call, calls);
+    }
+    const auto section = token(markers_.section_begin) + calls;
+    if (!demand.may_talk) {
+      return rules.add({section});
+    }
+    return rules.add({tokens_but(openers()) + rules.add({section, {}})});
   }
 
   std::unique_ptr<reply_parser> make_parser(const reply_rules& rules) const override {

@@ -1,12 +1,9 @@
 // Llama 3.1's tool calls: a reply that is all `{"name": NAME, "parameters": {...}}`, or several of
 // these with semicolons between them.
 
-#include <fmt/core.h>
-
-#include "troupe/actors/tokenizer/chat/call_format.hpp"
-#include "troupe/actors/tokenizer/chat/call_ids.hpp"
+#include "troupe/actors/tokenizer/chat/json_call.hpp"
 #include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
-#include "troupe/actors/tokenizer/jinja/notation.hpp"
+#include "troupe/actors/tokenizer/schema/text_rules.hpp"
 
 namespace troupe::tokenizer {
 namespace {
@@ -50,22 +47,24 @@ public:
   }
 
   void read_end(generation_delta& parts) override {
+    const auto statements = split_statements(held_);
     std::vector<tool_call_delta> calls;
-    for (const auto statement : split_statements(held_)) {
-      auto call = read_call(statement, static_cast<std::int32_t>(calls.size()));
-      if (!call) {
-        read_cut(parts);
-        return;
+    for (const auto statement : statements) {
+      if (auto call = read_json_call(statement, "parameters",
+                                     static_cast<std::int32_t>(calls.size()), rules_)) {
+        calls.push_back(std::move(*call));
       }
-      calls.push_back(std::move(*call));
     }
-    if (calls.empty()) {
+    if (calls.empty() || calls.size() < statements.size()) {
       read_cut(parts);
+      return;
     }
+    calls.resize(rules_.is_one_call ? 1 : calls.size());
     for (auto& call : calls) {
-      if (call.index == 0 || !rules_.is_one_call) {
-        add_call(parts, std::move(call));
-      }
+      add_call(parts, std::move(call));
+    }
+    if (calls.size() < statements.size()) {
+      add_text(parts, std::string_view(held_).substr(statements[1].data() - held_.data()));
     }
   }
 
@@ -73,25 +72,6 @@ public:
 
 private:
   enum class place : std::uint8_t { start, object, content };
-
-  std::optional<tool_call_delta> read_call(std::string_view json, std::int32_t index) const {
-    const auto call = jinja::from_json(json, jinja::template_origin);
-    const auto name = call && call->is(jinja::kind::dict) ? call->find("name") : jinja::value();
-    if (!name.is(jinja::kind::text) || !name.is_true()) {
-      return std::nullopt;
-    }
-    auto parameters = call->find("parameters");
-    if (!parameters.is_defined() &&
-        std::ranges::count(rules_.tools, name.as_bytes(), &tool_signature::name) > 0) {
-      parameters = call->find("arguments");  // OpenAI's word, which the model knows too.
-    }
-    if (!parameters.is(jinja::kind::dict)) {
-      return std::nullopt;
-    }
-    return tool_call_delta{index, format_call_id(name.as_bytes(), rules_.first_call_number + index),
-                           std::string(name.as_bytes()),
-                           std::string(jinja::to_json(parameters).bytes())};
-  }
 
   token_id python_tag_;
   const reply_rules& rules_;
@@ -105,9 +85,24 @@ public:
 
   std::vector<marker_pair> brackets() const override { return {}; }
 
-  jinja::traced_text opening(std::string_view name, std::int32_t /*number*/) const override {
-    const auto rest = name.empty() ? "" : fmt::format(R"({}", "parameters":)", name);
-    return jinja::traced_text(R"({"name": ")" + rest, client_origin);
+  std::vector<token_id> openers() const override { return {}; }
+
+  schema::rule write_calls(schema::rule_set& rules, std::span<const callable_tool> tools,
+                           call_demand demand) const override {
+    const auto call = write_json_call(rules, tools, "parameters");
+    const auto calls = rules.add({call});
+    if (!demand.is_one_call) {
+      rules.allow(calls, call + schema::literal("; ") + calls);
+    }
+    const auto reply = rules.add({calls, schema::token(python_tag_) + calls});
+    if (demand.may_talk) {
+      const auto any_text = rules.add({{}});
+      schema::allow_characters(rules, any_text, schema::character_set::all(),
+                               schema::spelling::plain, any_text);
+      rules.allow(reply, schema::phrase(R"([ \t\r\n]{0,4} [^{ \t\r\n])") + any_text);
+      rules.allow(reply, {});
+    }
+    return reply;
   }
 
   std::unique_ptr<reply_parser> make_parser(const reply_rules& rules) const override {

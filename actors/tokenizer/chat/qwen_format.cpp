@@ -16,9 +16,18 @@
 #include "troupe/actors/tokenizer/chat/call_format.hpp"
 #include "troupe/actors/tokenizer/chat/call_ids.hpp"
 #include "troupe/actors/tokenizer/chat/tag_scan.hpp"
+#include "troupe/actors/tokenizer/chat/tool_declarations.hpp"
+#include "troupe/actors/tokenizer/schema/schema_rules.hpp"
+#include "troupe/config/support/json.hpp"
 
 namespace troupe::tokenizer {
 namespace {
+
+using schema::literal;
+using schema::phrase;
+using schema::rule;
+using schema::rule_set;
+using schema::token;
 
 constexpr std::string_view call_begin = "<tool_call>";
 constexpr std::string_view call_end = "</tool_call>";
@@ -27,10 +36,16 @@ constexpr std::string_view function_end = "</function>";
 constexpr std::string_view parameter_begin = "<parameter=";
 constexpr std::string_view parameter_end = "</parameter>";
 
-template <class Item>
-const Item* find_named(const std::vector<Item>& items, std::string_view name) {
-  const auto found = std::ranges::find(items, name, &Item::name);
-  return found == items.end() ? nullptr : &*found;
+const tool_signature* find_named(const std::vector<tool_signature>& tools, std::string_view name) {
+  const auto found = std::ranges::find(tools, name, &tool_signature::name);
+  return found == tools.end() ? nullptr : &*found;
+}
+
+/// Under a grammar, a value that can only be a string or null is written as it is. Any other is
+/// JSON, so that the string "3" and the number 3 cannot be taken for each other.
+bool is_bare_text(std::span<const std::string> types) {
+  const auto count = [&](std::string_view type) { return std::ranges::count(types, type); };
+  return count("string") == 1 && count("null") == std::ssize(types) - 1;
 }
 
 tag_scan call_header(const tag_scan& from) {
@@ -79,9 +94,9 @@ public:
     if (is_in_arguments()) {
       const auto rest = std::exchange(held_, {});
       const bool has_closing_tag = rest.find('>') != std::string::npos;
-      // A `</tool_call>` alone may have been part of the value, or its end. The arguments then stay
-      // open, so that nobody runs them.
-      if (has_closing_tag ? rules_.is_one_call && trim_start(rest) == call_end : holds_call_end_) {
+      // A `</tool_call>` in the value may have been meant as its end. The arguments then stay open,
+      // so that nobody runs them.
+      if (!has_closing_tag && holds_call_end_) {
         const auto json = as_json_string(value_);
         add_arguments(streams_value() ? "" : json.substr(0, json.size() - 1), parts);
         return;
@@ -186,11 +201,14 @@ private:
     const auto key = start.only_if(breaks_line || at_line_start_).tag(parameter_begin).name();
     const auto call_ended = start.tag(call_end).layout();
     const auto end =
-        tag_scan::any({closed.tag(parameter_begin), closed.tag(function_end), closed.tag(call_end),
-                       // The value was left open:
-                       start.tag(function_end).layout().tag(call_end), call_header(call_ended),
-                       call_ended.tag(function_begin).name(),
-                       key.only_if(key.is_match() && is_still_to_come(key.named()))});
+        rules_.has_exact_calls
+            ? start.only_if(breaks_line).tag(parameter_end)
+            : tag_scan::any({closed.tag(parameter_begin), closed.tag(function_end),
+                             closed.tag(call_end),
+                             // The value was left open:
+                             start.tag(function_end).layout().tag(call_end),
+                             call_header(call_ended), call_ended.tag(function_begin).name(),
+                             key.only_if(key.is_match() && is_still_to_come(key.named()))});
     if (end.is_match()) {
       close_value(parts);
     } else if (end.is_open()) {
@@ -204,7 +222,7 @@ private:
   }
 
   const tool_parameter* find_parameter(std::string_view key) const {
-    return tool_ == nullptr ? nullptr : find_named(tool_->parameters, key);
+    return tool_ == nullptr ? nullptr : tokenizer::find_parameter(*tool_, key);
   }
 
   bool is_still_to_come(std::string_view key) const {
@@ -241,7 +259,11 @@ private:
   }
 
   void close_value(generation_delta& parts) {
-    add_arguments(streams_value() ? "\"" : bare_value_as_json(value_, types_), parts);
+    const bool is_json = rules_.has_exact_calls && !is_bare_text(types_);
+    add_arguments(streams_value() ? "\""
+                  : is_json       ? respell_python(value_)
+                                  : bare_value_as_json(value_, types_),
+                  parts);
     value_.clear();
     place_ = place::between_values;
   }
@@ -280,13 +302,66 @@ public:
 
   std::vector<marker_pair> brackets() const override { return {call_}; }
 
-  jinja::traced_text opening(std::string_view name, std::int32_t /*number*/) const override {
-    // The "=" is left to the model, whose token for it takes in the start of the name.
-    jinja::traced_text text("<tool_call>\n<function");
-    if (!name.empty()) {
-      text.append(fmt::format("={}>\n", name), client_origin);
+  std::vector<token_id> openers() const override { return {call_.begin}; }
+
+  rule write_arguments(rule_set& rules, schema::schema_rules& parameters,
+                       const tool_signature& tool) const override {
+    const auto ending = literal(fmt::format("\n{}", parameter_end));
+    const auto write_value = [&](const tool_parameter* declared,
+                                 const schema::conjunction& wanted) {
+      const bool is_text = declared != nullptr && is_bare_text(declared->types);
+      const rule value = rules.add({is_text ? phrase(parameters.bare_string(wanted, parameter_end))
+                                            : parameters.json_value(wanted) + ending});
+      // Templates print these as Python does, so models have learnt to.
+      for (const auto& word :
+           {jinja::value::none(), jinja::value::boolean(true), jinja::value::boolean(false)}) {
+        if (parameters.admits(wanted, word) && (!is_text || word.is(jinja::kind::none))) {
+          rules.allow(value, literal(jinja::to_text(word).as_bytes()) + ending);
+          rules.allow(value, literal(jinja::to_json(word).bytes()) + ending);
+        }
+      }
+      return literal(">\n") + value + literal("\n");
+    };
+    return parameters.object(
+        {.member =
+             [&](std::string_view name, const schema::conjunction& wanted) {
+               const auto tag = fmt::format("{}>", name);
+               if (const auto read = tag_scan(tag).name();
+                   !read.is_match() || read.named() != name) {
+                 throw schema::unenforceable(
+                     fmt::format("this model cannot write the parameter {}", json::excerpt(name)));
+               }
+               return literal(fmt::format("{}{}", parameter_begin, name)) +
+                      write_value(tokenizer::find_parameter(tool, name), wanted);
+             },
+         .unlisted_member =
+             [&](const schema::conjunction& wanted) {
+               return literal(parameter_begin) + phrase("[a-zA-Z0-9_.-]{1,64}") +
+                      write_value(nullptr, wanted);
+             }});
+  }
+
+  rule write_calls(rule_set& rules, std::span<const callable_tool> tools,
+                   call_demand demand) const override {
+    const rule function = rules.add();
+    for (const auto& [name, arguments] : tools) {
+      rules.allow(function,
+                  literal(name + ">\n") + arguments + literal("</function>\n") + token(call_.end));
     }
-    return text;
+    if (demand.may_talk) {
+      // The parser reads a call without its first marker too, so the trigger is the tag after that.
+      return rules.add({schema::text_with(function_begin, function, !demand.is_one_call)});
+    }
+    const auto call = token(call_.begin) + literal("\n<function=") + function;
+    const rule calls = rules.add({call});
+    if (!demand.is_one_call) {
+      rules.allow(calls, call + literal("\n") + calls);
+    }
+    return calls;
+  }
+
+  rule write_one_free_call(rule_set& rules) const override {
+    return rules.add({schema::text_with(">\n</function>\n", rules.add({token(call_.end)}), false)});
   }
 
   std::unique_ptr<reply_parser> make_parser(const reply_rules& rules) const override {

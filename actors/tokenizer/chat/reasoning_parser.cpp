@@ -11,10 +11,12 @@ namespace {
 /// marker that the model only quotes does not end it.
 class reasoning_parser final : public reply_parser {
 public:
-  reasoning_parser(marker_pair think, bool is_open, std::unique_ptr<reply_parser> answer)
+  reasoning_parser(marker_pair think, const reply_rules& rules,
+                   std::unique_ptr<reply_parser> answer)
       : think_(think),
-        place_(is_open ? place::reasoning : place::start),
-        answer_(std::move(answer)) {
+        place_(rules.reasoning == reasoning_start::open ? place::reasoning : place::start),
+        answer_(std::move(answer)),
+        separator_(rules.has_exact_answer ? std::optional(answer_separator) : std::nullopt) {
     reasoning_.trim_here();
   }
 
@@ -54,7 +56,7 @@ public:
       add_reasoning(parts, reasoning_.push(text));
       return;
     }
-    text = place_ == place::before_answer ? trim_start(text) : text;
+    text = place_ == place::before_answer ? skip_separator(text) : text;
     if (text.empty()) {
       return;
     }
@@ -90,6 +92,15 @@ private:
     std::string text;
   };
 
+  std::string_view skip_separator(std::string_view text) {
+    if (!separator_) {
+      return trim_start(text);
+    }
+    const auto size = std::ranges::mismatch(text, *separator_).in1 - text.begin();
+    separator_->remove_prefix(size);
+    return text.substr(size);
+  }
+
   /// Decides the possible call if it can, or if no more text will follow it.
   void settle_call(bool is_final, generation_delta& parts) {
     if (!call_) {
@@ -112,16 +123,70 @@ private:
   marker_pair think_;
   place place_;
   std::unique_ptr<reply_parser> answer_;
+  std::optional<std::string_view> separator_;  ///< What may still come. Unset is any white space.
   trimmed_stream reasoning_;
   std::optional<possible_call> call_;
   bool lacks_end_ = false;  ///< A call has ended the reasoning, and no `</think>` has come yet.
 };
 
+/// Finds the markers of thinking in the text, for a vocabulary that has no tokens for them.
+class spelled_marker_reader final : public reply_parser {
+public:
+  explicit spelled_marker_reader(std::unique_ptr<reply_parser> reasoning)
+      : inner_(std::move(reasoning)) {}
+
+  bool is_marker(token_id token) const override { return inner_->is_marker(token); }
+  bool is_reasoning() const override { return inner_->is_reasoning(); }
+
+  void read_marker(token_id token, generation_delta& parts) override {
+    release(parts);
+    inner_->read_marker(token, parts);
+  }
+
+  void read_text(std::string_view text, generation_delta& parts) override {
+    const auto [begin, end] = spelled_think_markers;
+    const auto all = std::exchange(held_, {}).append(text);
+    for (text = all; !text.empty();) {
+      const bool is_begin = inner_->is_marker(begin);
+      const auto name = is_begin ? think_begin : inner_->is_marker(end) ? think_end : "";
+      if (!name.empty() && text.starts_with(name)) {
+        inner_->read_marker(is_begin ? begin : end, parts);
+        text.remove_prefix(name.size());
+      } else if (name.starts_with(text)) {
+        held_ = std::exchange(text, {});
+      } else {
+        const auto plain = text.substr(0, text.find('<', 1));
+        inner_->read_text(plain, parts);
+        text.remove_prefix(plain.size());
+      }
+    }
+  }
+
+  void read_end(generation_delta& parts) override {
+    release(parts);
+    inner_->read_end(parts);
+  }
+
+  void read_cut(generation_delta& parts) override {
+    release(parts);
+    inner_->read_cut(parts);
+  }
+
+private:
+  void release(generation_delta& parts) { inner_->read_text(std::exchange(held_, {}), parts); }
+
+  std::unique_ptr<reply_parser> inner_;
+  std::string held_;  ///< What may be the start of a marker.
+};
+
 }  // namespace
 
-std::unique_ptr<reply_parser> make_reasoning_parser(marker_pair think, bool is_open,
+std::unique_ptr<reply_parser> make_reasoning_parser(marker_pair think, const reply_rules& rules,
                                                     std::unique_ptr<reply_parser> answer) {
-  return std::make_unique<reasoning_parser>(think, is_open, std::move(answer));
+  std::unique_ptr<reply_parser> parser =
+      std::make_unique<reasoning_parser>(think, rules, std::move(answer));
+  return think.are_tokens() ? std::move(parser)
+                            : std::make_unique<spelled_marker_reader>(std::move(parser));
 }
 
 }  // namespace troupe::tokenizer

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
 #include "troupe/config/support/json.hpp"
 #include "troupe/config/support/json_syntax.hpp"
 
@@ -151,12 +152,17 @@ std::optional<template_variables::message_body> template_variables::replay(
     const chat_message& message, bool stays_open) {
   std::span tokens = message.generated_tokens;
   message_body body;
-  if (const auto& think = conventions_.think; think && !tokens.empty()) {
+  if (const auto& think = conventions_.markup.think; think && !tokens.empty()) {
     const auto end = std::find(tokens.begin(), tokens.end(), think->end);
     if (end != tokens.end()) {
       const auto first = tokens.begin() + (tokens.front() == think->begin ? 1 : 0);
       body.reasoning = spell({first, end});
       tokens = {end + 1, tokens.end()};
+      // The marker may also stand in a call, after one, or in an answer without thinking.
+      const bool is_in_doubt = message.reasoning.empty() || !message.tool_calls.empty();
+      if (is_in_doubt && trim_end(trim_start(body.reasoning.bytes())) != message.reasoning) {
+        return std::nullopt;
+      }
     } else if (!message.reasoning.empty()) {
       return std::nullopt;
     }
@@ -166,8 +172,8 @@ std::optional<template_variables::message_body> template_variables::replay(
   }
   body.content = spell(tokens);
   // A reply that was stopped after one call, or cut short, lacks its closing markers.
-  if (conventions_.calls && !stays_open) {
-    for (const auto [begin, end] : conventions_.calls->brackets()) {
+  if (conventions_.markup.calls && !stays_open) {
+    for (const auto [begin, end] : conventions_.markup.calls->brackets()) {
       if (std::find(tokens.rbegin(), tokens.rend(), begin) <
           std::find(tokens.rbegin(), tokens.rend(), end)) {
         body.content.append(conventions_.words[end].bytes);

@@ -22,10 +22,9 @@ inline constexpr std::string_view open_end = "OPEN_END ";
 struct template_conventions {
   const vocabulary& words;
   std::map<std::string, std::string> named_tokens;  ///< Variables such as `bos_token`.
-  std::unique_ptr<const call_format> calls;         ///< Null if the format is unknown.
-  std::optional<marker_pair> think;                 ///< Unset if the model does not reason.
+  const reply_markup& markup;
 
-  bool are_kimis() const { return calls && calls->has_kimi_conventions(); }
+  bool are_kimis() const { return markup.calls && markup.calls->has_kimi_conventions(); }
 };
 
 class template_variables {
@@ -40,9 +39,6 @@ public:
   std::span<const generated_run> runs() const { return runs_; }
   std::int32_t next_call_number() const { return numbering_.next_number(); }
 
-  /// Overrides what the client gave.
-  void set(std::string_view name, jinja::value given);
-
   /// All of the variables, for these messages.
   jinja::value with(jinja::value::list messages, bool add_generation_prompt) const;
 
@@ -52,6 +48,7 @@ private:
     jinja::traced_text reasoning;
   };
 
+  void set(std::string_view name, jinja::value given);
   /// A key or role as a value. All messages share it, which halves their memory.
   const jinja::value& own_text(std::string_view literal);
   jinja::value::member member(std::string_view key, jinja::value given);

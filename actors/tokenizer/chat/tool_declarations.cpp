@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 #include <set>
 #include <utility>
 
 #include <fmt/core.h>
 
+#include "troupe/config/support/json_syntax.hpp"
 #include "troupe/protocol/error.hpp"
 
 namespace troupe::tokenizer {
@@ -67,6 +69,24 @@ value follow_reference(value root, std::string_view pointer) {
   return root;
 }
 
+value with_whole_reals_as_integers(const value& given) {
+  if (given.is(kind::list)) {
+    auto items = given.as_list();
+    std::ranges::transform(items, items.begin(), with_whole_reals_as_integers);
+    return value(std::move(items));
+  }
+  if (given.is(kind::dict)) {
+    auto members = given.as_dict();
+    for (auto& [key, member] : members) {
+      member = with_whole_reals_as_integers(member);
+    }
+    return value::dict(std::move(members));
+  }
+  const bool is_whole = given.is(kind::real) && std::abs(given.as_real()) < 0x1p53 &&
+                        given.as_real() == std::trunc(given.as_real());
+  return is_whole ? value::integer(static_cast<std::int64_t>(given.as_real())) : given;
+}
+
 /// Reads one tool's parameters. `reads_left` bounds the work, since references may form cycles and
 /// be shared.
 class schema_reader {
@@ -77,18 +97,23 @@ public:
   /// A parameter that several alternatives declare has the types of all.
   std::vector<tool_parameter> parameters() {
     std::map<std::string, std::set<std::string>> types;
+    std::map<std::string, std::string> defaults;
     for (const auto& schema : alternatives(root_)) {
       if (const auto properties = member_of(schema, "properties"); properties.is(kind::dict)) {
         for (const auto& [name, parameter] : properties.as_dict()) {
           spend(1 + std::ssize(name.as_bytes()));
           add_types(parameter, types[std::string(name.as_bytes())]);
+          if (const auto fallback = member_of(parameter, "default"); fallback.is_defined()) {
+            spend(fallback.deep_cost());
+            defaults.emplace(name.as_bytes(), canonical_json(fallback));
+          }
         }
       }
     }
     std::vector<tool_parameter> all;
     all.reserve(types.size());
     for (const auto& [name, own] : types) {
-      all.push_back({name, {own.begin(), own.end()}});
+      all.push_back({name, {own.begin(), own.end()}, defaults[name]});
     }
     return all;
   }
@@ -132,12 +157,15 @@ private:
       if (!schema.is_defined()) {
         types.insert({"object", "array"});
       }
+      const auto choices = read(schema, "enum");
       for (const auto& type : read(schema, "type")) {
-        if (type.is(kind::text) && std::ranges::count(json_types, type.as_bytes()) > 0) {
+        // Choices without null rule it out, and one of them may be the word "None".
+        if (type.is(kind::text) && std::ranges::count(json_types, type.as_bytes()) > 0 &&
+            (choices.empty() || type.as_bytes() != "null")) {
           types.emplace(type.as_bytes());
         }
       }
-      for (const auto& choice : read(schema, "enum")) {
+      for (const auto& choice : choices) {
         types.insert(type_of(choice));
       }
       if (const auto constant = member_of(schema, "const"); constant.is_defined()) {
@@ -153,16 +181,18 @@ private:
 }  // namespace
 
 tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys,
-                                          jinja::json_reader& reader) {
+                                          jinja::json_reader& reader,
+                                          const std::vector<std::string>& unlisted) {
   tool_declarations declared;
   if (json.empty()) {
     return declared;
   }
-  const auto tools = reader.read(json, sorts_keys);
+  const auto tools = reader.read(json::standard_json(json), sorts_keys);
   if (!tools || !tools->is(kind::list)) {
     throw failure(errc::invalid_request, "tools must be a JSON array", "tools");
   }
   auto reads_left = base_schema_reads + 16 * std::ssize(json);
+  const std::set<std::string_view> hidden(unlisted.begin(), unlisted.end());
   value::list tidied;
   for (const auto& tool : tools->as_list()) {
     const auto function = member_of(tool, "function");
@@ -173,13 +203,27 @@ tool_declarations parse_tool_declarations(std::string_view json, bool sorts_keys
                                 declared.signatures.size(), max_tool_name_bytes),
                     "tools");
     }
-    declared.signatures.push_back(
-        {std::string(name.as_bytes()),
-         schema_reader(member_of(function, "parameters"), reads_left).parameters()});
-    tidied.push_back(without_nulls(tool, true));
+    declared.schemas.push_back(member_of(function, "parameters"));
+    declared.signatures.push_back({std::string(name.as_bytes()),
+                                   schema_reader(declared.schemas.back(), reads_left).parameters(),
+                                   member_of(function, "strict").is_true()});
+    if (!hidden.contains(name.as_bytes())) {
+      tidied.push_back(without_nulls(tool, true));
+    }
   }
   declared.tools = value(std::move(tidied));
   return declared;
+}
+
+const tool_parameter* find_parameter(const tool_signature& tool, std::string_view name) {
+  const auto found =
+      std::ranges::lower_bound(tool.parameters, name, std::less<>(), &tool_parameter::name);
+  return found != tool.parameters.end() && found->name == name ? &*found : nullptr;
+}
+
+std::string canonical_json(const value& given) {
+  return std::string(
+      jinja::to_json(with_whole_reals_as_integers(given), {.sort_keys = true}).bytes());
 }
 
 void check_tool_choice(const chat_prompt& chat, const tool_declarations& tools) {
@@ -193,9 +237,13 @@ void check_tool_choice(const chat_prompt& chat, const tool_declarations& tools) 
     require(chat.add_generation_prompt || chat.continue_final_message,
             "tool_choice demands a call, but add_generation_prompt is false");
   }
-  if (chat.choice == tool_choice::named) {
-    require(std::ranges::count(tools.signatures, chat.named_tool, &tool_signature::name) > 0,
-            "tool_choice names a function that is not among the tools");
+  std::set<std::string_view> declared;
+  for (const auto& tool : tools.signatures) {
+    declared.insert(tool.name);
+  }
+  for (const auto& name :
+       chat.choice == tool_choice::named ? std::vector{chat.named_tool} : chat.allowed_tools) {
+    require(declared.contains(name), "tool_choice names a function that is not among the tools");
   }
 }
 

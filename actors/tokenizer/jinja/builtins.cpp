@@ -7,6 +7,7 @@
 
 #include "troupe/actors/tokenizer/jinja/notation.hpp"
 #include "troupe/actors/tokenizer/jinja/strings.hpp"
+#include "troupe/config/support/utf8.hpp"
 
 namespace troupe::jinja {
 namespace {
@@ -131,11 +132,69 @@ value replace_in_string(const invocation& call) {
   return value(replace(call.subject.as_text(), call[0].as_bytes(), call[1].as_text(), most));
 }
 
+/// `find` and `rfind`, within the characters that the slice `[start:end]` has.
+template <sides From>
 value find_in_string(const invocation& call) {
+  auto rest = call.subject.as_bytes();
+  const auto length = count_characters(rest);
+  const auto index_of = [&](const value& given, std::int64_t fallback) {
+    const auto index = given.is_defined() && !given.is(kind::none) ? given.as_integer() : fallback;
+    return index < 0 ? std::max<std::int64_t>(index + length, 0) : index;
+  };
+  const auto start = index_of(call[1], 0);
+  const auto end = std::min(index_of(call[2], length), length);
+  if (start > end) {
+    return value::integer(-1);
+  }
+  const auto skip = [&](std::int64_t count) {
+    for (; count > 0; --count) {
+      take_character(rest);
+    }
+    return rest.data();
+  };
+  const auto* first = skip(start);
+  const std::string_view text(first, skip(end - start));
+  const auto part = call[0].as_bytes();
+  // The last match is the first in the reversed text, which is found in linear time too.
+  const auto offset = From == sides::left ? find_part(text, part)
+                                          : find_part(std::string(text.rbegin(), text.rend()),
+                                                      std::string(part.rbegin(), part.rend()));
+  if (offset == std::string_view::npos) {
+    return value::integer(-1);
+  }
+  return value::integer(start +
+                        count_characters(text.substr(
+                            0, From == sides::left ? offset : text.size() - offset - part.size())));
+}
+
+value count_in(const invocation& call) {
+  if (call.subject.is_list()) {
+    call.work.spend(call.subject.deep_cost());
+    return value::integer(std::ranges::count(call.subject.as_list(), call[0]));
+  }
   const auto text = call.subject.as_bytes();
-  const auto offset = find_part(text, call[0].as_bytes());
-  return value::integer(
-      offset == std::string_view::npos ? -1 : count_characters(text.substr(0, offset)));
+  const auto part = call[0].as_bytes();
+  if (part.empty()) {
+    return value::integer(count_characters(text) + 1);
+  }
+  std::int64_t count = 0;
+  for (auto at = find_part(text, part); at != text.npos;
+       at = find_part(text, part, at + part.size())) {
+    ++count;
+  }
+  return value::integer(count);
+}
+
+/// `removeprefix` and `removesuffix`.
+template <sides Where>
+value without_edge(const invocation& call) {
+  auto kept = call.subject.as_bytes();
+  if (const auto part = call[0].as_bytes(); Where == sides::left && kept.starts_with(part)) {
+    kept.remove_prefix(part.size());
+  } else if (Where == sides::right && kept.ends_with(part)) {
+    kept.remove_suffix(part.size());
+  }
+  return value(call.subject.as_text().slice(kept));
 }
 
 value join_strings(const invocation& call) {
@@ -241,7 +300,11 @@ const builtin* find_method(std::string_view name) {
       {"endswith", {"suffix"}, reads::little, has_at_edge<sides::right>},
       {"split", {"sep", "maxsplit"}, reads::surface, split_string},
       {"replace", {"old", "new", "count"}, reads::surface, replace_in_string},
-      {"find", {"sub"}, reads::surface, find_in_string},
+      {"find", {"sub", "start", "end"}, reads::surface, find_in_string<sides::left>},
+      {"rfind", {"sub", "start", "end"}, reads::surface, find_in_string<sides::right>},
+      {"count", {"sub"}, reads::surface, count_in},
+      {"removeprefix", {"prefix"}, reads::surface, without_edge<sides::left>},
+      {"removesuffix", {"suffix"}, reads::surface, without_edge<sides::right>},
       {"join", {"iterable"}, reads::surface, join_strings},
       {"get", {"key", "default"}, reads::little, get_member},
       {"items", {}, reads::surface, list_members<true, true>},

@@ -69,12 +69,14 @@ expression expression_parser::parse_bare_tuple() {
 
 expression expression_parser::parse_expression() {
   const depth_guard level(depth_, max_syntax_depth, tokens_.peek().line);
+  const auto lack_before = first_lack_;
   auto result = parse_disjunction();
   while (tokens_.accept("if")) {
     auto condition = parse_disjunction();
     auto otherwise = tokens_.accept("else") ? parse_expression() : expression();
     result = make(form::conditional,
                   all_of(std::move(condition), std::move(result), std::move(otherwise)));
+    first_lack_ = lack_before;
   }
   return result;
 }
@@ -238,9 +240,7 @@ expression expression_parser::parse_postfixes(expression owner) {
     } else if (tokens_.peek().type == token_type::number) {
       owner = make(form::item, all_of(std::move(owner), parse_number()));
     } else if (tokens_.is_at("(", 1)) {
-      const auto& method = parse_builtin(find_method, "method");
-      tokens_.expect("(");
-      owner = bind(method, std::move(owner), parse_arguments());
+      owner = parse_builtin(find_method, "method", std::move(owner));
     } else {
       const auto& name = tokens_.expect(token_type::name, "an attribute").text;
       if (owner.type == form::variable && owner.name == syntax_tree::loop_name &&
@@ -268,9 +268,7 @@ expression expression_parser::parse_subscript(expression owner) {
 expression expression_parser::parse_filters_and_tests(expression subject) {
   while (true) {
     if (tokens_.accept("|")) {
-      const auto& filter = parse_builtin(find_filter, "filter");
-      subject = bind(filter, std::move(subject),
-                     tokens_.accept("(") ? parse_arguments() : argument_list());
+      subject = parse_builtin(find_filter, "filter", std::move(subject));
     } else if (tokens_.accept("is")) {
       subject = parse_test(std::move(subject));
     } else {
@@ -281,14 +279,7 @@ expression expression_parser::parse_filters_and_tests(expression subject) {
 
 expression expression_parser::parse_test(expression subject) {
   const bool negated = tokens_.accept("not");
-  const auto& test = parse_builtin(find_test, "test");
-  argument_list arguments;
-  if (tokens_.accept("(")) {
-    arguments = parse_arguments();
-  } else if (!test.parameters.empty()) {
-    arguments.positional.push_back(parse_postfixes(parse_primary()));
-  }
-  auto result = bind(test, std::move(subject), std::move(arguments));
+  auto result = parse_builtin(find_test, "test", std::move(subject));
   return negated ? make(form::negation, all_of(std::move(result))) : std::move(result);
 }
 
@@ -339,19 +330,27 @@ expression_parser::argument_list expression_parser::parse_arguments() {
   return arguments;
 }
 
-const builtin& expression_parser::parse_builtin(const builtin* (*find)(std::string_view),
-                                                std::string_view noun) {
+expression expression_parser::parse_builtin(const builtin* (*find)(std::string_view),
+                                            std::string_view noun, expression subject) {
   const auto& name = tokens_.expect(token_type::name, "a name");
   const auto* found = find(name.text);
-  if (found == nullptr) {
-    throw fault(fmt::format("the {} {} is not supported", noun, name.text), name.line);
+  argument_list arguments;
+  if (tokens_.accept("(")) {
+    arguments = parse_arguments();
+  } else if (find == find_test && found != nullptr && !found->parameters.empty()) {
+    arguments.positional.push_back(parse_postfixes(parse_primary()));
   }
-  return *found;
+  if (found != nullptr) {
+    return bind(*found, std::move(subject), std::move(arguments));
+  }
+  const fault lack(fmt::format("the {} {} is not supported", noun, name.text), name.line);
+  first_lack_ = first_lack_.value_or(lack);
+  return bind(*find_function("raise_exception"), {}, {all_of(constant(value::text(lack.what())))});
 }
 
 /// `map`, `select` and their kin take the name of another builtin as a string.
 void expression_parser::check_applied_name(const builtin& function,
-                                           const argument_list& arguments) const {
+                                           const argument_list& arguments) {
   const std::size_t index = function.name.ends_with("attr") ? 1 : 0;
   if (index >= arguments.positional.size() ||
       !arguments.positional[index].constant.is(kind::text)) {
@@ -360,7 +359,8 @@ void expression_parser::check_applied_name(const builtin& function,
   const auto name = arguments.positional[index].constant.as_bytes();
   const bool is_map = function.name == "map";
   if ((is_map ? find_filter(name) : find_test(name)) == nullptr) {
-    tokens_.refuse(fmt::format("the {} {} is not supported", is_map ? "filter" : "test", name));
+    const auto lack = fmt::format("the {} {} is not supported", is_map ? "filter" : "test", name);
+    first_lack_ = first_lack_.value_or(fault(lack, tokens_.peek().line));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,17 @@ public:
   /// The first line on which each name is called as a macro.
   const std::map<name_id, std::int32_t>& macro_calls() const { return macro_calls_; }
 
+  /// As in Jinja, a builtin that is lacking fails inside a condition only when a chat reaches it.
+  /// `parse` reads what the condition governs.
+  template <class Parse>
+  void conditionally(Parse parse) {
+    auto before = first_lack_;
+    parse();
+    first_lack_ = std::move(before);
+  }
+  /// The first builtin that is lacking outside all conditions.
+  const std::optional<fault>& first_lack() const { return first_lack_; }
+
 private:
   struct argument_list {
     std::vector<expression> positional;
@@ -53,9 +65,11 @@ private:
   expression parse_call(const token& callee);
   /// After the opening bracket.
   argument_list parse_arguments();
-  const builtin& parse_builtin(const builtin* (*find)(std::string_view), std::string_view noun);
+  /// Reads a builtin's name and its arguments.
+  expression parse_builtin(const builtin* (*find)(std::string_view), std::string_view noun,
+                           expression subject);
   expression bind(const builtin& function, expression subject, argument_list arguments);
-  void check_applied_name(const builtin& function, const argument_list& arguments) const;
+  void check_applied_name(const builtin& function, const argument_list& arguments);
   name_id intern(const std::string& name);
 
   expression make(expression::form type, std::vector<expression> operands, std::string text = {});
@@ -63,6 +77,7 @@ private:
   token_stream& tokens_;
   std::vector<std::string>& names_;
   std::map<name_id, std::int32_t> macro_calls_;
+  std::optional<fault> first_lack_;
   std::int32_t depth_ = 0;
 };
 

@@ -131,9 +131,9 @@ value join(const invocation& call) {
   return value(std::move(text));
 }
 
-const builtin& require(const builtin* found, const value& name) {
+const builtin& require(const builtin* found, std::string_view what, const value& name) {
   if (found == nullptr) {
-    throw fault(fmt::format("the filter or test {:.100} is not supported", name.as_bytes()));
+    throw fault(fmt::format("the {} {:.100} is not supported", what, name.as_bytes()));
   }
   return *found;
 }
@@ -144,7 +144,7 @@ value map(const invocation& call) {
   const auto all = items_of(call.subject.is_true() ? call.subject : value(), call.work);
   for (const auto& item : all.as_list()) {
     if (call.arguments.size() > 2) {
-      const auto& filter = require(find_filter(call[2].as_bytes()), call[2]);
+      const auto& filter = require(find_filter(call[2].as_bytes()), "filter", call[2]);
       if (filter.name == "map") {
         throw fault("map cannot apply itself");
       }
@@ -162,7 +162,8 @@ template <bool Keeps, bool ByPath>
 value choose(const invocation& call) {
   constexpr std::size_t test_at = ByPath ? 1 : 0;
   const auto& name = call[test_at];
-  const auto* test = name.is_defined() ? &require(find_test(name.as_bytes()), name) : nullptr;
+  const auto* test =
+      name.is_defined() ? &require(find_test(name.as_bytes()), "test", name) : nullptr;
   const auto all = items_of(call.subject.is_true() ? call.subject : value(), call.work);
   value::list chosen;
   for (const auto& item : all.as_list()) {

@@ -19,6 +19,9 @@ public:
 
   syntax_tree run() && {
     tree_.body = parse_block({});
+    if (const auto& lack = expressions_.first_lack()) {
+      throw fault(*lack);
+    }
     for (const auto& [name, line] : expressions_.macro_calls()) {
       if (!macros_.contains(name)) {
         throw fault(fmt::format("the function {} is not supported", tree_.names[name]), line);
@@ -84,7 +87,7 @@ private:
     const auto& tag = tokens_.expect(token_type::name, "a tag");
     statement made{.line = tag.line};
     if (tag.text == "if") {
-      parse_branch(made);
+      expressions_.conditionally([&] { parse_branch(made); });
     } else if (tag.text == "for") {
       parse_loop(made);
     } else if (tag.text == "set") {

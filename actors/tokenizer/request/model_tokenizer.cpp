@@ -5,10 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "troupe/actors/tokenizer/request/tokenizer_folder.hpp"
 #include "troupe/actors/tokenizer/request/validation.hpp"
-#include "troupe/actors/tokenizer/text/tokenizer_files.hpp"
-#include "troupe/config/support/json_syntax.hpp"
-#include "troupe/config/support/text_file.hpp"
 
 namespace troupe::tokenizer {
 namespace {
@@ -17,31 +15,6 @@ namespace fs = std::filesystem;
 
 constexpr auto ranks_file = "tiktoken.model";
 constexpr auto pipeline_file = "tokenizer.json";
-constexpr auto config_file = "tokenizer_config.json";
-constexpr auto jinja_template_file = "chat_template.jinja";
-constexpr auto json_template_file = "chat_template.json";
-
-/// Also for a broken link, which is then reported by its name.
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-/// Runs `read`, and puts `source` before the message of its failure.
-template <class Read>
-auto reading(const std::string& source, Read read) {
-  try {
-    return read();
-  } catch (const failure& fault) {
-    throw failure(errc::invalid_model, fmt::format("{}: {}", source, fault.what()));
-  }
-}
-
-template <class Parse>
-auto parse_file(const fs::path& path, Parse parse) {
-  const auto text = read_text_file(path);
-  return reading(path.string(), [&] { return parse(text); });
-}
 
 /// A template writes at least two tokens for a message or a call, and takes a kilobyte of memory to
 /// do so. A chat with too many of them is refused before it is rendered.
@@ -59,42 +32,45 @@ void check_may_fit(const chat_prompt& chat, std::int64_t token_limit) {
   }
 }
 
-struct template_source {
-  std::string name;  ///< For errors.
-  std::string text;
-};
-
-template_source template_in(const fs::path& json_path, const tokenizer_config& contents) {
-  const auto name = json_path.string() + ": chat_template";
-  if (!contents.chat_template) {
-    throw failure(errc::invalid_model, name + " is missing");
+/// A grammar steers calls only if the request asks for one of some kind, or narrows the choice.
+call_rule rule_for_calls(const chat_prompt& chat, const reply_rules& reply,
+                         const output_grammar* answer) {
+  if (reply.tools.empty() || (answer != nullptr && answer->kind == grammar_kind::structural_tag &&
+                              chat.choice == tool_choice::automatic)) {
+    return call_rule::free;  // A structural tag describes the calls itself.
   }
-  return {name, std::string(plain_text(*contents.chat_template, name))};
+  if (chat.choice != tool_choice::automatic) {
+    return chat.choice == tool_choice::none ? call_rule::forbidden : call_rule::required;
+  }
+  const bool is_steered = answer != nullptr || !chat.allowed_tools.empty() ||
+                          std::ranges::any_of(reply.tools, &tool_signature::is_strict);
+  return is_steered ? call_rule::optional : call_rule::free;
 }
 
-/// The file holds Jinja or, if its name ends in .json, an object with a `chat_template`.
-template_source read_template(const fs::path& path) {
-  if (path.extension() == ".json") {
-    return template_in(path, parse_file(path, parse_tokenizer_config));
+/// Null if any token may be drawn.
+std::shared_ptr<const reply_grammar> grammar_for(const encode_prompt& request,
+                                                 const rendered_chat& rendered,
+                                                 const reply_markup& markup) {
+  reply_grammar grammar{.answer = request.answer, .thinking = rendered.thinking};
+  if (const auto* chat = std::get_if<chat_prompt>(&request.prompt)) {
+    grammar.calls = rule_for_calls(*chat, rendered.reply, request.answer.get());
+    grammar.is_one_call = rendered.reply.parse_tool_calls && rendered.reply.is_one_call &&
+                          (grammar.has_exact_calls() || !markup.calls->openers().empty());
+    if (grammar.has_exact_calls()) {
+      grammar.tools = chat->tools;
+      grammar.callable =
+          chat->choice == tool_choice::named ? std::vector{chat->named_tool} : chat->allowed_tools;
+    }
+    if (grammar.calls == call_rule::required) {
+      grammar.answer = nullptr;  // It is for the turn that answers.
+    }
+    if (grammar.thinking != reasoning_start::never) {
+      grammar.thinking_budget = chat->thinking_budget;
+    }
   }
-  return {path.string(), read_text_file(path)};
-}
-
-std::optional<template_source> find_template(const fs::path& folder, const std::string& chosen_file,
-                                             const tokenizer_config& config) {
-  if (!chosen_file.empty()) {
-    return read_template(chosen_file);
-  }
-  if (is_there(folder / jinja_template_file)) {
-    return read_template(folder / jinja_template_file);
-  }
-  if (config.chat_template) {
-    return template_in(folder / config_file, config);
-  }
-  if (is_there(folder / json_template_file)) {
-    return read_template(folder / json_template_file);
-  }
-  return std::nullopt;
+  const bool is_needed = grammar.answer || grammar.calls != call_rule::free ||
+                         grammar.is_one_call || grammar.thinking_budget;
+  return is_needed ? std::make_shared<const reply_grammar>(std::move(grammar)) : nullptr;
 }
 
 }  // namespace
@@ -103,27 +79,27 @@ model_tokenizer::model_tokenizer(const engine_options& options, const model_conf
     : vocab_size_(model.vocab_size), stop_tokens_(model.stop_tokens) {
   const fs::path beside_model = options.model_path;
   if (!options.tokenizer_path.empty()) {
-    read_files(options.tokenizer_path, options.chat_template);
+    read_files(options.tokenizer_path, options);
   } else if (options.load_format != load_format::dummy || !options.chat_template.empty() ||
              is_there(beside_model / ranks_file) || is_there(beside_model / pipeline_file)) {
-    read_files(beside_model, options.chat_template);
+    read_files(beside_model, options);
   }
   std::sort(stop_tokens_.begin(), stop_tokens_.end());
   stop_tokens_.erase(std::unique(stop_tokens_.begin(), stop_tokens_.end()), stop_tokens_.end());
 }
 
-void model_tokenizer::read_files(const fs::path& folder, const std::string& template_file) {
+void model_tokenizer::read_files(const fs::path& folder, const engine_options& options) {
   const bool is_kimis = is_there(folder / ranks_file);
   if (!is_kimis && !is_there(folder / pipeline_file)) {
     throw failure(errc::invalid_model, fmt::format("{} has neither {} nor {}", folder.string(),
                                                    pipeline_file, ranks_file));
   }
-  const auto config = is_kimis || is_there(folder / config_file)
-                          ? parse_file(folder / config_file, parse_tokenizer_config)
+  const auto config = is_kimis || is_there(folder / tokenizer_config_file)
+                          ? parse_file(folder / tokenizer_config_file, parse_tokenizer_config)
                           : tokenizer_config();
   if (is_kimis) {
     auto entries = parse_file(folder / ranks_file, parse_tiktoken_model);
-    reading(fmt::format("{} and {}", (folder / ranks_file).string(), config_file),
+    reading(fmt::format("{} and {}", (folder / ranks_file).string(), tokenizer_config_file),
             [&] { encoder_.emplace(make_kimi_encoder(std::move(entries), config, vocab_size_)); });
   } else {
     parse_file(folder / pipeline_file, [&](std::string_view json) {
@@ -135,21 +111,31 @@ void model_tokenizer::read_files(const fs::path& folder, const std::string& temp
       stop_tokens_.push_back(*eos);
     }
   }
-  if (const auto source = find_template(folder, template_file, config)) {
-    reading(source->name, [&] {
-      // A template inside a JSON string would compile, and write its quotes and escapes.
-      if (json::describe_syntax_error(source->text).empty()) {
-        throw failure(errc::invalid_model, "it holds JSON, where Jinja is needed");
-      }
-      chat_.emplace(source->text, *encoder_, config.named_tokens);
-    });
+  const auto templates = find_templates(folder, options.chat_template, config);
+  if (!templates.usual) {
+    return;
+  }
+  const auto& with_tools = templates.with_tools ? *templates.with_tools : *templates.usual;
+  markup_ = reading(with_tools.name, [&] {
+    return find_markup(templates.usual->text + with_tools.text, words(), options.assume_reasoning);
+  });
+  const auto compile = [&](const template_source& source, std::optional<chat_format>& format) {
+    reading(source.name,
+            [&] { format.emplace(source.text, *encoder_, config.named_tokens, markup_); });
+  };
+  compile(*templates.usual, chat_);
+  if (templates.with_tools) {
+    compile(with_tools, tool_chat_);
   }
 }
 
 encoded_prompt model_tokenizer::encode(const encode_prompt& request) const {
+  if (request.answer) {
+    require_encoder("grammar");
+  }
   if (const auto* given = std::get_if<token_prompt>(&request.prompt)) {
     check_token_ids(given->tokens, vocab_size_, "prompt");
-    return {given->tokens};
+    return {.tokens = given->tokens, .grammar = grammar_for(request, {}, markup_)};
   }
   token_buffer output;
   if (request.token_limit) {
@@ -168,15 +154,20 @@ encoded_prompt model_tokenizer::encode(const encode_prompt& request) const {
     if (request.token_limit) {
       check_may_fit(*chat, *request.token_limit);
     }
-    rendered = chat_->render(*chat, output);
+    const bool has_tools = !chat->tools.empty() && chat->tools != "[]";
+    rendered = (has_tools && tool_chat_ ? tool_chat_ : chat_)
+                   ->render(*chat, request.owner, written_calls_, output);
   } else if (const auto& raw = std::get<text_prompt>(request.prompt); raw.add_special_tokens) {
     require_encoder("prompt").encode_framed(raw.text, output);
   } else {
     require_encoder("prompt").encode_raw(raw.text, output);
   }
   const bool complete = !output.overflowed();
+  auto grammar = grammar_for(request, rendered, markup_);
+  rendered.reply.has_exact_calls = grammar && grammar->has_exact_calls();
+  rendered.reply.has_exact_answer = grammar && grammar->answer;
   return {std::move(output.tokens), complete, std::move(rendered.boundaries),
-          std::move(rendered.reply)};
+          std::move(rendered.reply), std::move(grammar)};
 }
 
 std::string model_tokenizer::decode(const detokenize_request& request) const {
@@ -211,10 +202,6 @@ spelled_score model_tokenizer::spell(const token_score& score) const {
     spelled.top.push_back({spell(token), logprob});
   }
   return spelled;
-}
-
-std::unique_ptr<reply_parser> model_tokenizer::make_parser(const reply_rules& rules) const {
-  return chat_ ? chat_->make_parser(rules) : nullptr;
 }
 
 const text_encoder& model_tokenizer::require_encoder(const char* field) const {

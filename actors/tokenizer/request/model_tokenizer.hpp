@@ -14,7 +14,7 @@
 
 namespace troupe::tokenizer {
 
-/// Never changes once it is loaded, so the tokenizer and its helpers share one.
+/// The tokenizer and its helpers share one.
 class model_tokenizer {
 public:
   /// Reads the files, and throws `failure` naming the one that is missing or damaged. With
@@ -23,7 +23,12 @@ public:
   model_tokenizer(const model_tokenizer&) = delete;  // The chat format points to the encoder.
 
   bool has_vocabulary() const { return encoder_.has_value(); }
-  bool has_unknown_call_format() const { return chat_ && chat_->has_unknown_call_format(); }
+  bool has_unknown_call_format() const {
+    return chat_ && (tool_chat_ ? tool_chat_ : chat_)->has_unknown_call_format();
+  }
+  /// Needs a vocabulary.
+  const vocabulary& words() const { return encoder_.value().words(); }
+  const reply_markup& markup() const { return markup_; }
   std::int32_t vocab_size() const { return vocab_size_; }
   /// The model's and the tokenizer's, ascending.
   const std::vector<token_id>& stop_tokens() const { return stop_tokens_; }
@@ -37,17 +42,20 @@ public:
   spelled_token spell(token_id token) const;
   spelled_score spell(const token_score& score) const;
 
-  /// Null if the reply is plain text. `rules` outlive the parser.
-  std::unique_ptr<reply_parser> make_parser(const reply_rules& rules) const;
+  /// The one part that changes. It has a lock of its own.
+  call_memory& written_calls() const { return written_calls_; }
 
 private:
-  void read_files(const std::filesystem::path& folder, const std::string& template_file);
+  void read_files(const std::filesystem::path& folder, const engine_options& options);
   const text_encoder& require_encoder(const char* field) const;
 
   std::int32_t vocab_size_;
   std::vector<token_id> stop_tokens_;
   std::optional<text_encoder> encoder_;
-  std::optional<chat_format> chat_;  ///< Unset without a template.
+  reply_markup markup_;
+  std::optional<chat_format> chat_;       ///< Unset without a template.
+  std::optional<chat_format> tool_chat_;  ///< For chats with tools, if they have their own.
+  mutable call_memory written_calls_;
 };
 
 }  // namespace troupe::tokenizer

@@ -51,9 +51,7 @@ void check_biases(const std::vector<logit_bias>& biases, std::int32_t vocab_size
 void check_sampling(const sampling_params& sampling, std::int32_t vocab_size) {
   check_at_least("temperature", sampling.temperature, 0.F);
   check_at_least("top_k", sampling.top_k, 0);
-  if (!(sampling.top_p > 0 && sampling.top_p <= 1)) {
-    refuse("top_p", fmt::format("must be above 0 and at most 1, not {}", sampling.top_p));
-  }
+  check_range("top_p", sampling.top_p, 0.F, 1.F);
   check_range("min_p", sampling.min_p, 0.F, 1.F);
   check_range("frequency_penalty", sampling.frequency_penalty, -2.F, 2.F);
   check_range("presence_penalty", sampling.presence_penalty, -2.F, 2.F);
@@ -94,6 +92,7 @@ void check_chat(const chat_prompt& chat, std::int32_t vocab_size) {
   if (chat.messages.empty()) {
     refuse("messages", "must not be empty");
   }
+  check_at_least("thinking_token_budget", chat.thinking_budget.value_or(0), 0);
   for (const auto& message : chat.messages) {
     if (message.role.empty()) {
       refuse("messages", "must each have a role");
@@ -121,6 +120,8 @@ void check_parameters(const generate_request& request, const engine_options& lim
   check_at_least("logprob_start_len", request.logprobs.prompt_after.value_or(0), 0);
   check_range("n", request.samples, 1, limits.max_samples);
   check_size("cache_salt", request.cache_salt.size(), max_cache_salt_bytes, "bytes");
+  check_size("grammar", request.grammar ? request.grammar->text.size() : 0, max_grammar_bytes,
+             "bytes");
   check_at_least("window", request.window.value_or(1), 1);
 }
 

@@ -3,42 +3,37 @@
 #include <algorithm>
 #include <utility>
 
-#include "troupe/actors/tokenizer/chat/trimmed_stream.hpp"
 #include "troupe/config/support/json_syntax.hpp"
 
 namespace troupe::tokenizer {
-namespace {
-
-bool is_json_object(std::string_view text) {
-  return trim_start(text).starts_with('{') &&
-         json::describe_syntax_error(json::without_lone_surrogates(json::standard_json(text)))
-             .empty();
-}
-
-}  // namespace
 
 decoding_rules::decoding_rules(const generate_request& request, const encoded_prompt& prompt)
     : stop(request.stop),
+      owner{request.tenant, request.cache_salt},
       skip_special_tokens(request.skip_special_tokens),
-      scores_output(request.logprobs.output),
-      prompt_tokens(static_cast<std::int32_t>(prompt.tokens.size())),
-      reply(prompt.reply) {}
+      reply(prompt.reply) {
+  if (prompt.grammar && prompt.grammar->answer) {
+    stop.strings.clear();
+    stop.shared_strings = nullptr;
+    stop.keep_stop_text = false;
+  }
+}
 
 sample_decoder::sample_decoder(const model_tokenizer& model, const decoding_rules& rules)
-    : model_(model), rules_(rules), parser_(model.make_parser(rules.reply)), stops_(rules.stop) {}
+    : model_(model),
+      rules_(rules),
+      parser_(model.markup().make_parser(rules.reply)),
+      stops_(rules.stop) {}
 
 void sample_decoder::read(const sequence_output& output, generation_delta& delta) {
   TROUPE_ENSURE(!ended_);
-  // To the scheduler the forced tokens are prompt; to the client they are output.
-  cache_ = {std::min(output.cache.cached_tokens, rules_.prompt_tokens),
-            std::min(output.cache.matched_tokens, rules_.prompt_tokens), output.cache.preemptions};
-  delta.cache = cache_;
+  delta.cache = cache_ = output.cache;
   if (output.end && output.end->reason == finish_reason::failed) {
     finish(*output.end, delta);
     return;
   }
-  if (!std::exchange(started_, true)) {
-    read_prompt(output, delta);
+  for (const auto& score : output.prompt_scores) {
+    delta.prompt_scores.push_back(model_.spell(score));
   }
   // A stop string may end the sample before the step's last token.
   std::size_t index = 0;
@@ -70,38 +65,26 @@ void sample_decoder::finish(generation_end end, generation_delta& delta) {
         .reason = finish_reason::stop, .stop_token = end.stop_token, .stop_string = stops_.found()};
   }
   // This reason tells a client to run the calls.
-  if (end.reason == finish_reason::stop && !arguments_.empty() &&
-      std::ranges::all_of(arguments_, is_json_object)) {
+  if (end.reason == finish_reason::stop && !written_.tool_calls.empty() &&
+      std::ranges::all_of(written_.tool_calls, json::is_object, &tool_call::arguments)) {
     end.reason = finish_reason::tool_calls;
+    if (!end.stop_string) {  // Or the tokens would say more than the client has seen.
+      model_.written_calls().remember(rules_.owner, rules_.reply.tools, std::move(written_));
+    }
   }
   delta.cache = cache_;
   delta.end = std::move(end);
-}
-
-void sample_decoder::read_prompt(const sequence_output& output, generation_delta& delta) {
-  const auto& forced = rules_.reply.forced_tokens;
-  for (const auto token : forced) {
-    read_token(token, false, delta);
-  }
-  const auto& scores = output.prompt_scores;
-  const auto first_forced = scores.size() - std::min(scores.size(), forced.size());
-  for (std::size_t index = 0; index < scores.size(); ++index) {
-    if (index < first_forced) {
-      delta.prompt_scores.push_back(model_.spell(scores[index]));
-    } else if (rules_.scores_output) {
-      delta.scores.push_back(model_.spell(scores[index]));
-    }
-  }
 }
 
 void sample_decoder::read_token(token_id token, bool is_stop_token, generation_delta& delta) {
   delta.tokens.push_back(token);
   ++token_count_;
   const bool was_reasoning = parser_ && parser_->is_reasoning();
-  // The marker that ends a reply after one call is part of that call.
+  if (rules_.reply.parse_tool_calls && !is_stop_token) {
+    written_.generated_tokens.push_back(token);
+  }
   const bool is_hidden = is_stop_token && !rules_.stop.keep_stop_text;
-  if (parser_ && parser_->is_marker(token) &&
-      (!is_hidden || std::ranges::count(rules_.reply.stop_tokens, token) > 0)) {
+  if (parser_ && parser_->is_marker(token) && !is_hidden) {
     read_text(characters_.flush(), delta);
     generation_delta parsed;
     parser_->read_marker(token, parsed);
@@ -127,9 +110,16 @@ void sample_decoder::add_parsed(const generation_delta& parsed, generation_delta
       add_part(delta, part);
     }
   }
+  if (!rules_.reply.parse_tool_calls) {
+    return;
+  }
+  written_.reasoning += parsed.reasoning;
+  written_.content += parsed.text;
   for (const auto& call : parsed.tool_calls) {
-    arguments_.resize(call.index + 1);
-    arguments_.back() += call.arguments;
+    if (!call.id.empty()) {
+      written_.tool_calls.push_back({call.id, call.name});
+    }
+    written_.tool_calls.back().arguments += call.arguments;
   }
 }
 

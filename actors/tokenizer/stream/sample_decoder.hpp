@@ -17,10 +17,9 @@ namespace troupe::tokenizer {
 struct decoding_rules {
   decoding_rules(const generate_request& request, const encoded_prompt& prompt);
 
-  stop_conditions stop;
+  stop_conditions stop;  ///< Without strings if the answer has a grammar, which they would break.
+  cache_namespace owner;
   bool skip_special_tokens;
-  bool scores_output;
-  std::int32_t prompt_tokens;
   reply_rules reply;
 };
 
@@ -40,7 +39,6 @@ public:
   void finish(generation_end end, generation_delta& delta);
 
 private:
-  void read_prompt(const sequence_output& output, generation_delta& delta);
   void read_token(token_id token, bool is_stop_token, generation_delta& delta);
   void read_text(std::string_view text, generation_delta& delta);
   /// Appends what the parser has found to `delta`, with its text passed through the stop filter.
@@ -53,8 +51,7 @@ private:
   stop_filter stops_;
   cache_usage cache_;
   std::int32_t token_count_ = 0;
-  bool started_ = false;
-  std::vector<std::string> arguments_;  ///< Of each call so far.
+  chat_message written_;  ///< All of the reply so far, if it may have calls.
   bool ended_ = false;
 };
 

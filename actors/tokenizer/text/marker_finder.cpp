@@ -1,13 +1,16 @@
 #include "troupe/actors/tokenizer/text/marker_finder.hpp"
 
+#include "troupe/actors/tokenizer/text/normal_form.hpp"
+
 namespace troupe::tokenizer {
 
-marker_finder::marker_finder(const vocabulary& words) {
+marker_finder::marker_finder(const vocabulary& words, std::optional<bool> normalized) {
   for (token_id token = 0; token < words.size(); ++token) {
-    if (!words[token].is_marker()) {
+    const auto& entry = words[token];
+    if (!entry.is_marker() || normalized == !entry.is_normalized) {
       continue;
     }
-    const auto& name = words[token].bytes;
+    const auto name = normalized == true ? to_nfc(entry.bytes) : entry.bytes;
     first_bytes_.set(static_cast<unsigned char>(name.front()));
     std::size_t node = 0;
     for (const char byte : name) {

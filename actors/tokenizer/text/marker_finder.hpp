@@ -20,7 +20,10 @@ public:
     token_id token = 0;
   };
 
-  explicit marker_finder(const vocabulary& words);
+  /// With `normalized` it finds only the markers whose `is_normalized` is that.
+  explicit marker_finder(const vocabulary& words, std::optional<bool> normalized = std::nullopt);
+
+  bool empty() const { return first_bytes_.none(); }
 
   /// The leftmost name in `text`; the longest, if several start there.
   std::optional<match> find(std::string_view text) const;

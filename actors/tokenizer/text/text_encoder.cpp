@@ -12,6 +12,8 @@ text_encoder::text_encoder(vocabulary words, std::span<const merge_rule> rules,
     : words_(std::move(words)),
       merges_(words_, rules),
       markers_(words_),
+      verbatim_markers_(words_, false),
+      normalized_markers_(words_, true),
       steps_(std::move(steps)) {}
 
 void text_encoder::encode_plain(std::string_view text, token_buffer& output) const {
@@ -25,16 +27,27 @@ void text_encoder::encode_plain(std::string_view text, token_buffer& output) con
   }
 }
 
-void text_encoder::encode_raw(std::string_view text, token_buffer& output) const {
-  while (const auto marker = markers_.find(text)) {
-    encode_plain(text.substr(0, marker->offset), output);
+template <class Encode>
+void text_encoder::split_at(const marker_finder& markers, std::string_view text,
+                            token_buffer& output, Encode encode_between) {
+  while (const auto marker = markers.find(text)) {
+    encode_between(text.substr(0, marker->offset));
     if (output.overflowed()) {
       return;
     }
     output.tokens.push_back(marker->token);
     text.remove_prefix(marker->offset + marker->size);
   }
-  encode_plain(text, output);
+  encode_between(text);
+}
+
+void text_encoder::encode_raw(std::string_view text, token_buffer& output) const {
+  const auto as_plain = [&](std::string_view part) { encode_plain(part, output); };
+  split_at(verbatim_markers_, text, output, [&](std::string_view part) {
+    normalized_markers_.empty()
+        ? as_plain(part)
+        : split_at(normalized_markers_, to_nfc(to_valid_utf8(part)), output, as_plain);
+  });
 }
 
 void text_encoder::encode_framed(std::string_view text, token_buffer& output) const {

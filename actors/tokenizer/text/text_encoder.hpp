@@ -55,6 +55,10 @@ public:
   void encode_framed(std::string_view text, token_buffer& output) const;
 
 private:
+  /// `encode_between` gets the text around the markers.
+  template <class Encode>
+  static void split_at(const marker_finder& markers, std::string_view text, token_buffer& output,
+                       Encode encode_between);
   void encode_valid(std::string_view text, token_buffer& output) const;
   void split_and_merge(std::string_view text, std::span<split_pattern::cursor> splits,
                        piece_merger& merger, token_buffer& output) const;
@@ -62,6 +66,8 @@ private:
   vocabulary words_;
   merge_table merges_;
   marker_finder markers_;
+  marker_finder verbatim_markers_;
+  marker_finder normalized_markers_;
   encoding_steps steps_;
 };
 

@@ -26,12 +26,13 @@ std::map<token_id, vocabulary_entry> read_added_tokens(const json::value& added)
   return tokens;
 }
 
-std::optional<std::string> read_chat_template(const json::value& given) {
+/// One template is the default. Several are a list, in which each has a name.
+std::optional<std::string> read_chat_template(const json::value& given, std::string_view name) {
   if (given && !given.is(json::kind::array)) {
-    return std::string(given.string());
+    return name == "default" ? std::optional<std::string>(given.string()) : std::nullopt;
   }
   for (const auto& named : given.items()) {
-    if (named["name"].string() == "default") {
+    if (named["name"].string() == name) {
       return std::string(named["template"].string());
     }
   }
@@ -43,8 +44,10 @@ std::optional<std::string> read_chat_template(const json::value& given) {
 tokenizer_config parse_tokenizer_config(std::string_view text) {
   const json::document document(text);
   const auto& root = document.root();
-  tokenizer_config config{.added_tokens = read_added_tokens(root["added_tokens_decoder"]),
-                          .chat_template = read_chat_template(root["chat_template"])};
+  tokenizer_config config{
+      .added_tokens = read_added_tokens(root["added_tokens_decoder"]),
+      .chat_template = read_chat_template(root["chat_template"], "default"),
+      .tool_use_template = read_chat_template(root["chat_template"], "tool_use")};
   for (const auto* role : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
                            "cls_token", "mask_token"}) {
     if (auto name = token_name(root[role]); !name.empty()) {

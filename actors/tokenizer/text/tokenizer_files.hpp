@@ -17,6 +17,7 @@ struct tokenizer_config {
   /// The names of the tokens that have a role, under keys such as `eos_token`.
   std::map<std::string, std::string> named_tokens;
   std::optional<std::string> chat_template;  ///< Of several, the one called `default`.
+  std::optional<std::string> tool_use_template;
 };
 
 tokenizer_config parse_tokenizer_config(std::string_view text);

@@ -177,12 +177,10 @@ void read_added_tokens(const json::value& root, bool normalizes,
     const auto name = token["content"].string();
     const auto part = fmt::format("the added token {}", name);
     refuse_if_set(token, part, {"single_word", "lstrip", "rstrip"});
-    if (normalizes) {
-      refuse_if_set(token, part, {"normalized"});
-    }
     entries[require_id(token["id"], static_cast<std::int32_t>(entries.size()))] = {
         std::string(name),
-        token["special"].boolean_or(false) ? token_kind::special : token_kind::marker};
+        token["special"].boolean_or(false) ? token_kind::special : token_kind::marker,
+        normalizes && token["normalized"].boolean_or(false)};
   }
 }
 

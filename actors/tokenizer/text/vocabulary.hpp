@@ -23,6 +23,7 @@ enum class token_kind : std::uint8_t {
 struct vocabulary_entry {
   std::string bytes;
   token_kind kind = token_kind::ordinary;
+  bool is_normalized = false;  ///< A marker that is sought in a text after it has been normalised.
 
   bool is_marker() const { return kind == token_kind::marker || kind == token_kind::special; }
 };

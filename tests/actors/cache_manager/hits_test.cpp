@@ -136,6 +136,32 @@ BOOST_AUTO_TEST_CASE(a_hit_stops_before_the_scored_tokens_and_leaves_a_checkpoin
   BOOST_TEST(engine.run(scored).cache.cached_tokens == 390);
 }
 
+BOOST_AUTO_TEST_CASE(a_note_that_the_history_drops_costs_little_from_the_third_turn_on) {
+  for (const std::int32_t note : {5, 300}) {
+    std::vector<token_id> history = text(note, 40);
+    for (std::int32_t turn = 1; turn <= 5; ++turn) {
+      const auto shared = std::ssize(history) - (turn == 1 ? 0 : 20);
+      history = join(history, text(turn, 900));
+      const auto hit =
+          engine.run(chat(join(history, text(10 + turn, note + turn)), 40, 1)).cache.cached_tokens;
+      BOOST_TEST((turn < 3 || shared - hit <= 40 + note / 4),
+                 "turn " << turn << " hits " << hit << " of " << shared);
+      history = join(history, text(20, 20));
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(other_questions_after_one_opening_are_not_taken_for_notes) {
+  engine.run(chat(join(text(0, 200), text(1, 10)), 200, 1));
+  const auto taken_by = [&](const std::vector<token_id>& question) {
+    const auto before = engine.stats().cache.checkpoints_taken;
+    engine.run(chat(join(text(0, 200), question), 200, 1));
+    return engine.stats().cache.checkpoints_taken - before;
+  };
+  const auto with_one_sibling = taken_by(text(2, 600));
+  BOOST_TEST(with_one_sibling == taken_by(text(3, 600)));
+}
+
 BOOST_AUTO_TEST_CASE(a_model_without_states_hits_at_any_token) {
   fake_engine plain(fake_geometry(0), {.cache_memory = roomy});
   plain.hit(text(0, 401));

@@ -128,23 +128,25 @@ BOOST_AUTO_TEST_CASE(a_generated_call_is_closed_once) {
   }
 }
 
-BOOST_AUTO_TEST_CASE(tool_choice_sets_the_rules_of_the_reply) {
-  const auto rules = [](const chat_prompt& chat) { return demo().encode({chat}).reply; };
-  const std::string opening = "<|tool_calls_section_begin|><|tool_call_begin|>";
+BOOST_AUTO_TEST_CASE(tool_choice_sets_the_rules_of_the_reply_and_leaves_the_prompt) {
+  const auto automatic = demo().encode({weather_chat(tool_choice::automatic)});
+  BOOST_TEST((automatic.reply.parse_tool_calls && automatic.grammar == nullptr));
+  for (const auto& [choice, rule] : {std::pair{tool_choice::none, call_rule::forbidden},
+                                     {tool_choice::required, call_rule::required},
+                                     {tool_choice::named, call_rule::required}}) {
+    const auto prompt = demo().encode({weather_chat(choice)});
+    BOOST_TEST(prompt.tokens == automatic.tokens);
+    BOOST_TEST((prompt.grammar->calls == rule));
+    BOOST_TEST(prompt.grammar->is_one_call == (choice == tool_choice::named));
+    BOOST_TEST(prompt.reply.parse_tool_calls == (choice != tool_choice::none));
+  }
+}
 
-  auto automatic = weather_chat(tool_choice::automatic);
-  BOOST_TEST(rules(automatic).parse_tool_calls);
-  BOOST_TEST(rules(automatic).forced_tokens.empty());
-  BOOST_TEST(rules(automatic).stop_tokens.empty());
-  automatic.parallel_tool_calls = false;
-  BOOST_TEST(rules(automatic).stop_tokens == tokens({call_end}));
-
-  BOOST_TEST(decode(rules(weather_chat(tool_choice::required)).forced_tokens) == opening);
-  BOOST_TEST(decode(rules(weather_chat(tool_choice::named)).forced_tokens) ==
-             opening + "functions.get_weather:0<|tool_call_argument_begin|>");
-
-  BOOST_TEST(!rules(weather_chat(tool_choice::none)).parse_tool_calls);
-  BOOST_TEST(!contains(rendered(weather_chat(tool_choice::none)), "get_weather"));
+BOOST_AUTO_TEST_CASE(an_unlisted_tool_is_known_but_not_written) {
+  auto chat = weather_chat(tool_choice::named);
+  chat.unlisted_tools = {"get_weather"};
+  BOOST_TEST(!contains(rendered(chat), "get_weather"));
+  BOOST_TEST(demo().encode({chat}).reply.tools.at(0).name == "get_weather");
 }
 
 BOOST_AUTO_TEST_CASE(tools_are_written_as_python_writes_them) {

@@ -22,6 +22,13 @@ const model_tokenizer& qwen_like() {
   return model;
 }
 
+const model_tokenizer& hermes_like() {
+  static const model_tokenizer model(
+      {.model_path = qwen_like_folder, .chat_template = "tests/text_models/hermes_like.jinja"},
+      {.vocab_size = 1024});
+  return model;
+}
+
 const model_tokenizer& llama_like() {
   static const model_tokenizer model({.model_path = "tests/text_models/llama_like"},
                                      {.vocab_size = 1024});

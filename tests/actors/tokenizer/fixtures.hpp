@@ -26,6 +26,7 @@ const model_tokenizer& demo();
 inline constexpr auto qwen_like_folder = "tests/text_models/qwen_like";
 /// Small tokenizers and templates in the manner of these families.
 const model_tokenizer& qwen_like();
+const model_tokenizer& hermes_like();
 const model_tokenizer& llama_like();
 
 /// As a raw prompt: the names of markers become markers.

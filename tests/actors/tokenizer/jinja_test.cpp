@@ -68,14 +68,9 @@ BOOST_AUTO_TEST_CASE(given_bytes_stay_marked_through_every_operation) {
 
 BOOST_AUTO_TEST_CASE(what_is_not_supported_is_refused_unreached_and_with_its_line) {
   for (const auto& [source, cause] : std::vector<std::pair<std::string, std::string>>{
-           {"{{ a | wordwrap }}", "filter wordwrap"},
-           {"{{ a is callable }}", "test callable"},
-           {"{{ a.append(1) }}", "method append"},
            {"{{ lipsum() }}", "function lipsum"},
-           {"{{ a | map('title2') }}", "filter title2"},
-           {"{{ a | selectattr('b', 'sameas') }}", "test sameas"},
            {"{{ a | int(base=2) }}", "argument base of int"},
-           {"{{ a.find('a', 1) }}", "at most 1"},
+           {"{{ a.strip('a', 1) }}", "at most 1"},
            {"{{ '%s' % a }}", "formatting"},
            {"{{ 2 ** 3 }}", "**"},
            {"{{ 1 < 2 < 3 }}", "chain"},
@@ -97,6 +92,29 @@ BOOST_AUTO_TEST_CASE(what_is_not_supported_is_refused_unreached_and_with_its_lin
                cause << ": " << fault);
   }
   BOOST_TEST(outcome("{% if a %}\n") == "1: the template ends where endif is needed");
+}
+
+BOOST_AUTO_TEST_CASE(a_builtin_that_is_lacking_fails_inside_a_condition_only_when_reached) {
+  for (const auto& [use, cause] : std::vector<std::pair<std::string, std::string>>{
+           {"a | wordwrap(3)", "the filter wordwrap"},
+           {"a is callable", "the test callable"},
+           {"a.append(1)", "the method append"},
+           {"a | map('title2')", "the filter title2"},
+           {"a | selectattr('b', 'sameas')", "the test sameas"}}) {
+    BOOST_TEST(outcome("{% if false %}{{ " + use + " }}{% endif %}{{ " + use + " if false }}.") ==
+               ".");
+    for (const auto& source : {"{% if true %}\n{{ " + use + " }}{% endif %}",
+                               "{% macro unused() %}\n{{ " + use + " }}{% endmacro %}"}) {
+      BOOST_TEST(outcome(source) == "2: " + cause + " is not supported");
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(searching_a_string_counts_in_characters_as_python_does) {
+  BOOST_TEST(outcome("{% set s = 'éabéab' %}{{ [s.rfind('éa'), s.rfind('x'), s.rfind('b', 0, -1), "
+                     "s.find('a', 2), s.rfind(''), s.find('', 7), s.count('ab'), [1, 1].count(1), "
+                     "s.removeprefix('é').removesuffix('b').removesuffix('x')] }}") ==
+             "[3, -1, 2, 4, 6, -1, 2, 2, 'abéa']");
 }
 
 BOOST_AUTO_TEST_CASE(a_failure_has_its_line) {

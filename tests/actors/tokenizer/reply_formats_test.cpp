@@ -266,19 +266,6 @@ BOOST_AUTO_TEST_CASE(the_end_of_thinking_after_a_call_is_not_shown) {
                   question()) == R"([Hm]{functions.f:0 f {"text": "</think>"}}So. </think>)");
 }
 
-BOOST_AUTO_TEST_CASE(a_value_that_a_stop_token_cuts_cannot_be_run) {
-  auto chat = without_thinking();
-  chat.parallel_tool_calls = false;
-  const auto reason_after = [&](const std::string& value) {
-    scripted_stream stream({}, qwen_like().encode({chat}).reply, qwen_like());
-    stream.say(encode("<tool_call><function=f><parameter=text>" + value, qwen_like()));
-    stream.end(finish_reason::stop, encode("</tool_call>", qwen_like()).front());
-    return stream.reason();
-  };
-  BOOST_TEST((reason_after("It ends in ") == finish_reason::stop));
-  BOOST_TEST((reason_after("a</parameter></function>") == finish_reason::tool_calls));
-}
-
 BOOST_AUTO_TEST_CASE(a_loosely_written_value_gets_its_type) {
   BOOST_TEST(arguments_of(parameter("count", "\"3\"")) == R"({"count": 3})");
   BOOST_TEST(arguments_of(parameter("list", R"("[\"a\\nb\"]")")) == R"({"list": ["a\nb"]})");
@@ -329,14 +316,41 @@ BOOST_AUTO_TEST_CASE(no_split_changes_the_reply) {
   }
 }
 
-BOOST_AUTO_TEST_CASE(a_forced_call_skips_the_thinking) {
-  auto chat = question();
-  chat.choice = tool_choice::named;
-  chat.named_tool = "f";
-  const auto prompt = qwen_like().encode({chat});
-  BOOST_TEST(decode(prompt.tokens, qwen_like()).ends_with("<think>\n\n</think>\n\n"));
-  BOOST_TEST(decode(prompt.reply.forced_tokens, qwen_like()) == "<tool_call>\n<function=f>\n");
-  BOOST_TEST(prompt.reply.stop_tokens == encode("</tool_call>", qwen_like()));
+BOOST_AUTO_TEST_CASE(hermes_calls_are_read_and_other_text_is_kept) {
+  const auto read_hermes = [](const std::string& reply,
+                              finish_reason reason = finish_reason::stop) {
+    return read(reply, {.messages = {{"user", "Well?"}}, .tools = tools}, reason, hermes_like());
+  };
+  const std::string one =
+      "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"a\"}}\n</tool_call>";
+  const auto made = [](char number) {
+    return std::string("{functions.f:") + number + R"( f {"text": "a"}})";
+  };
+  BOOST_TEST(read_hermes("<think>Hm</think>So.\n" + one + "\n" + one) ==
+             "[Hm]So." + made('0') + made('1'));
+  BOOST_TEST(read_hermes(one.substr(0, one.rfind('<'))) == made('0'));
+  BOOST_TEST(
+      read_hermes(
+          R"(<tool_call>{"name": "f", "parameters": {"text": "\"</tool_call>"}}</tool_call>)") ==
+      R"({functions.f:0 f {"text": "\"</tool_call>"}})");
+  for (const auto* text :
+       {"Say <tool_call> \" and </tool_call>.", "<tool_call>{oops}</tool_call> x"}) {
+    BOOST_TEST(read_hermes(text) == text);
+  }
+  BOOST_TEST(read_hermes(one.substr(0, 30), finish_reason::length) == one.substr(0, 30));
+}
+
+BOOST_AUTO_TEST_CASE(thinking_may_be_spelled_with_ordinary_tokens) {
+  static const model_tokenizer model(
+      {.model_path = "tests/text_models/llama_like", .assume_reasoning = true},
+      {.vocab_size = 1024});
+  const auto read_spelled = [](const char* reply) {
+    return read(reply, {.messages = {{"user", "Well?"}}}, finish_reason::stop, model);
+  };
+  BOOST_TEST(read_spelled("<think>\n1 < 2 </thin\n</think>\n\nSo </think>") ==
+             "[1 < 2 </thin]So </think>");
+  BOOST_TEST(read_spelled("Say <think>") == "Say <think>");
+  BOOST_TEST(read_spelled("<thin") == "<thin");
 }
 
 BOOST_AUTO_TEST_CASE(the_next_turn_shares_all_that_the_template_keeps) {
@@ -401,14 +415,14 @@ BOOST_AUTO_TEST_CASE(llamas_call_is_a_whole_reply) {
     return read(reply, question(), reason, llama_like());
   };
   BOOST_TEST(llama(R"(<|python_tag|>{"name": "f", "parameters": {"a":1}})") ==
-             R"({functions.f:0 f {"a": 1}})");
+             R"({functions.f:0 f {"a":1}})");
   const std::string two =
       R"({"name": "f", "arguments": {"a": "\";"}}; {"name": "g", "parameters": {}};)";
   BOOST_TEST(llama(two) == R"({functions.f:0 f {"a": "\";"}}{functions.g:1 g {}})");
   auto only_one = question();
   only_one.parallel_tool_calls = false;
   BOOST_TEST(read(two, only_one, finish_reason::stop, llama_like()) ==
-             R"({functions.f:0 f {"a": "\";"}})");
+             R"({functions.f:0 f {"a": "\";"}}{"name": "g", "parameters": {}};)");
   for (const auto* text : {R"({"name": "f"})", R"({"name": "Ann", "arguments": {}})",
                            R"({"name": "f", "parameters": {}}; Done)",
                            R"(Try {"name": "f", "parameters": {}})", " {"}) {

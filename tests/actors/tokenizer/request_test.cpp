@@ -40,7 +40,7 @@ BOOST_AUTO_TEST_CASE(bad_values_name_their_field) {
       {"temperature", {.sampling = {.temperature = infinity}}},
       {"temperature", {.sampling = {.temperature = -1}}},
       {"top_k", {.sampling = {.top_k = -1}}},
-      {"top_p", {.sampling = {.top_p = 0}}},
+      {"top_p", {.sampling = {.top_p = -0.1F}}},
       {"top_p", {.sampling = {.top_p = nan}}},
       {"min_p", {.sampling = {.min_p = 1.5F}}},
       {"frequency_penalty", {.sampling = {.frequency_penalty = nan}}},
@@ -62,6 +62,9 @@ BOOST_AUTO_TEST_CASE(bad_values_name_their_field) {
       {"n", {.samples = 0}},
       {"n", {.samples = 129}},
       {"cache_salt", {.cache_salt = std::string(max_cache_salt_bytes + 1, 'x')}},
+      {"grammar",
+       {.grammar = std::make_shared<output_grammar>(
+            output_grammar{.text = std::string(max_grammar_bytes + 1, ' ')})}},
       {"window", {.window = 0}},
       {"prompt", {.prompt = text_prompt{}}},
       {"prompt", {.prompt = token_prompt{{-1}}}},
@@ -79,6 +82,7 @@ BOOST_AUTO_TEST_CASE(the_prompt_and_output_fit_the_context) {
   BOOST_TEST(submission_for(of_length(100, 0)).spec.max_tokens == 0);
 
   BOOST_TEST(refusal(of_length(101, 0)).message ==
+             "The prompt is too long: 101 tokens > 100 maximum. "
              "The input (101 tokens) is longer than the model's context length (100 tokens).");
   BOOST_TEST(refusal(of_length(40, 61)).message ==
              "This model's maximum context length is 100 tokens, but the request needs 101: 40 for "
@@ -87,7 +91,12 @@ BOOST_AUTO_TEST_CASE(the_prompt_and_output_fit_the_context) {
     BOOST_TEST((refusal(request).code == errc::context_overflow));
   }
   BOOST_TEST(mentions(refusal({text_prompt{repeat("[EOS]", 150)}}), "(150 tokens)"));
-  BOOST_TEST(mentions(refusal({text_prompt{repeat("[EOS]", 900)}}), "(at least 201 tokens)"));
+  BOOST_TEST(mentions(refusal({text_prompt{repeat("[EOS]", 70000)}}), "(at least 65737 tokens)"));
+  BOOST_TEST(mentions(refusal(of_length(100)), "prompt is too long: 100 tokens > 99 maximum"));
+
+  auto generous = of_length(40, 32000);
+  generous.stop.fit_max_tokens = true;
+  BOOST_TEST(submission_for(generous).spec.max_tokens == 60);
 }
 
 BOOST_AUTO_TEST_CASE(each_sample_has_its_own_repeatable_seed) {
@@ -115,18 +124,10 @@ BOOST_AUTO_TEST_CASE(stop_tokens_are_the_union) {
   BOOST_TEST(submission_for(request).spec.stop_tokens == tokens({5}));
 }
 
-BOOST_AUTO_TEST_CASE(forced_tokens_count_as_output) {
-  const chat_prompt chat{
-      .messages = {{"user", "Oslo?"}}, .tools = weather_tools, .choice = tool_choice::required};
-  const auto length = std::ssize(demo().encode({chat}).tokens);
-  const auto spec = submission_for({chat, {}, {.max_tokens = 10}, {.output = true}}, 1000).spec;
-  BOOST_TEST(std::ssize(spec.prompt) == length + 2);
-  BOOST_TEST(spec.max_tokens == 8);
-  BOOST_TEST(spec.logprobs.prompt_after.value() == length - 1);
-
-  const auto cut = submission_for({chat, {}, {.max_tokens = 1}}, 1000).spec;
-  BOOST_TEST(std::ssize(cut.prompt) == length + 1);
-  BOOST_TEST(cut.max_tokens == 0);
+BOOST_AUTO_TEST_CASE(a_top_p_of_zero_is_greedy) {
+  auto request = of_length(3);
+  request.sampling = {.temperature = 2, .top_p = 0};
+  BOOST_TEST(submission_for(request).spec.sampling.temperature == 0);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -134,27 +134,17 @@ BOOST_AUTO_TEST_CASE(only_calls_that_can_be_run_end_as_tool_calls) {
   }
 }
 
-BOOST_AUTO_TEST_CASE(forced_tokens_are_output_with_their_scores) {
-  const auto forced = encode("<|tool_call_begin|>f<|tool_call_argument_begin|>");
-  scripted_stream script({.logprobs = {.output = true, .prompt_after = 1}},
-                         {.parse_tool_calls = true, .forced_tokens = forced});
+BOOST_AUTO_TEST_CASE(scores_come_with_their_bytes) {
+  scripted_stream script({.logprobs = {.output = true, .prompt_after = 1}});
   const auto brace = byte_tokens("{").front();
-  sequence_output first{
-      sequence_id(1), {brace}, {token_score{{brace, -1}, {{eos, -2}}}}, {{{3, -3}}}};
-  for (const auto token : forced) {
-    first.prompt_scores.push_back({{token, -4}});
-  }
-  first.cache.cached_tokens = 5;
-  script.stream.read(first, script.effects);
+  script.stream.read(
+      {sequence_id(1), {brace}, {token_score{{brace, -1}, {{eos, -2}}}}, {{{im_end, -3}}}},
+      script.effects);
 
   const auto& delta = script.effects.deltas.at(0);
-  BOOST_TEST(delta.tool_calls.at(0).arguments == "{");
-  BOOST_TEST(delta.prompt_scores.size() == 1U);
-  BOOST_TEST(delta.tokens.size() == 4U);
-  BOOST_TEST_REQUIRE(delta.scores.size() == 4U);
-  BOOST_TEST(delta.scores[1].actual.token.bytes == "f");
-  BOOST_TEST(delta.scores[3].top.at(0).token.bytes == "[EOS]");
-  BOOST_TEST(delta.cache.cached_tokens == 3);
+  BOOST_TEST(delta.prompt_scores.at(0).actual.token.bytes == "<|im_end|>");
+  BOOST_TEST(delta.scores.at(0).actual.token.bytes == "{");
+  BOOST_TEST(delta.scores[0].top.at(0).token.bytes == "[EOS]");
 }
 
 BOOST_AUTO_TEST_CASE(no_split_or_window_changes_the_reply) {

@@ -1,0 +1,196 @@
+#include "troupe/actors/tokenizer/grammar/grammar_compiler.hpp"
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+
+#include <xgrammar/xgrammar.h>
+
+#include "troupe/actors/tokenizer/grammar/reply_ebnf.hpp"
+#include "troupe/config/support/utf8.hpp"
+
+// xgrammar's own would put a time and a source path into errors, and write to standard error.
+namespace xgrammar {
+
+[[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/,
+                               const std::string& message) {
+  constexpr std::string_view end_of_condition = " is false: ";
+  const auto condition = message.find(end_of_condition);
+  throw std::runtime_error(condition == std::string::npos
+                               ? message
+                               : message.substr(condition + end_of_condition.size()));
+}
+
+void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
+                    const std::string& /*message*/) {}
+
+}  // namespace xgrammar
+
+namespace troupe::tokenizer {
+namespace {
+
+using mask_words = std::vector<std::uint32_t>;
+
+/// An error may quote all of a grammar.
+constexpr std::size_t max_error_bytes = 400;
+
+void set_allowed(mask_words& mask, token_id token, bool is_allowed) {
+  const auto bit = 1U << (token % 32);
+  mask[token / 32] = is_allowed ? mask[token / 32] | bit : mask[token / 32] & ~bit;
+}
+
+bool allows_any(const mask_words& mask) {
+  return std::ranges::any_of(mask, [](std::uint32_t word) { return word != 0; });
+}
+
+xgrammar::TokenizerInfo describe(const model_tokenizer& model, marker_view view) {
+  std::vector<std::string> spellings;
+  for (token_id token = 0; token < model.vocab_size(); ++token) {
+    const auto& entry = model.words()[token];
+    const bool is_sealed =
+        entry.kind == token_kind::special || (entry.is_marker() && view == marker_view::sealed);
+    spellings.push_back(is_sealed ? "\xFF" + entry.bytes : entry.bytes);  // UTF-8 has no such byte.
+  }
+  return {spellings, xgrammar::VocabType::RAW, model.vocab_size(), model.stop_tokens()};
+}
+
+xgrammar::Grammar read_notation(const output_grammar& answer,
+                                const xgrammar::TokenizerInfo& words) {
+  if (answer.kind == grammar_kind::ebnf) {
+    return xgrammar::Grammar::FromEBNF(answer.text);
+  }
+  auto read = xgrammar::Grammar::FromStructuralTag(answer.text, words);
+  if (const auto* fault = std::get_if<xgrammar::StructuralTagError>(&read)) {
+    throw std::runtime_error(std::visit([](const auto& held) { return held.what(); }, *fault));
+  }
+  return std::get<xgrammar::Grammar>(std::move(read));
+}
+
+class matcher_guide final : public grammar_guide {
+public:
+  matcher_guide(const model_tokenizer& model, const xgrammar::CompiledGrammar& grammar)
+      : model_(model), grammar_(grammar) {}
+
+  std::vector<next_mask> advance(const grammar_work& work) override {
+    std::vector<next_mask> masks;
+    for (const auto& started : work.started) {
+      auto& [rules, samples] = requests_[started.id] = {started};
+      for (std::int32_t index = 0; index < started.samples; ++index) {
+        samples.push_back(
+            {sequence_id(started.id.value() + index), xgrammar::GrammarMatcher(grammar_)});
+        masks.push_back(mask_for(samples.back(), rules));
+      }
+    }
+    for (const auto& [id, tokens] : work.steps) {
+      auto& [rules, samples] = std::prev(requests_.upper_bound(request_id(id.value())))->second;
+      sample& moved = samples.at(id.value() - rules.id.value());
+      for (const token_id token : tokens) {
+        TROUPE_ENSURE(moved.matcher.AcceptToken(token));
+        ++moved.generated;
+      }
+      masks.push_back(mask_for(moved, rules));
+    }
+    for (const request_id ended : work.ended) {
+      requests_.erase(ended);
+    }
+    return masks;
+  }
+
+private:
+  struct sample {
+    sequence_id id;
+    xgrammar::GrammarMatcher matcher;
+    std::int32_t generated = 0;
+  };
+
+  struct request {
+    guided_request rules;
+    std::vector<sample> samples;
+  };
+
+  /// The grammar wins: nothing stops a reply that is not whole, and one that can only stop does.
+  next_mask mask_for(sample& next, const guided_request& rules) const {
+    mask_words allowed(xgrammar::GetBitmaskSize(model_.vocab_size()));
+    auto words = std::ssize(allowed);
+    DLTensor tensor{allowed.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words};
+    next.matcher.FillNextTokenBitmask(&tensor);
+    for (const token_id token : model_.stop_tokens()) {
+      set_allowed(allowed, token, false);
+    }
+    const bool must_stop = !allows_any(allowed);
+    const bool may_stop =
+        next.matcher.IsCompleted() && (must_stop || next.generated >= rules.min_tokens);
+    if (may_stop) {
+      for (const token_id token : model_.stop_tokens()) {
+        set_allowed(allowed, token, must_stop || !rules.ignore_eos);
+      }
+      for (const token_id token : rules.stop_tokens) {
+        set_allowed(allowed, token, true);
+      }
+    }
+    if (!allows_any(allowed)) {
+      allowed.clear();
+    }
+    return {next.id, next.generated, std::move(allowed), may_stop};
+  }
+
+  const model_tokenizer& model_;
+  xgrammar::CompiledGrammar grammar_;
+  std::map<request_id, request> requests_;
+};
+
+}  // namespace
+
+marker_view view_for(const reply_grammar& wanted) {
+  return wanted.answer && is_in_xgrammars_notation(*wanted.answer) ? marker_view::spelled
+                                                                   : marker_view::sealed;
+}
+
+struct grammar_compiler::library {
+  xgrammar::TokenizerInfo words;
+  /// It works out the mask for a place in a grammar when a sequence first gets there. Doing that
+  /// for all places ahead can take minutes. Grammars with a rule in common share its masks.
+  xgrammar::GrammarCompiler compiler{words, /*max_threads=*/1, /*cache_enabled=*/true,
+                                     /*max_memory_bytes=*/-1, /*enable_dynamic_compilation=*/true};
+};
+
+grammar_compiler::grammar_compiler(const model_tokenizer& model, marker_view view)
+    : model_(model), library_(new library{describe(model, view)}) {
+  // The inside of a JSON string is the dearest place, and nearly every schema has it.
+  const output_grammar any_string{.text = R"({"type": "string"})"};
+  compile({std::make_shared<output_grammar>(any_string)})
+      ->advance(
+          {.started = {{}}, .steps = {{.tokens = {model.words().find_ordinary("\"").value()}}}});
+}
+
+grammar_compiler::~grammar_compiler() = default;
+
+std::unique_ptr<grammar_guide> grammar_compiler::compile(const reply_grammar& wanted) {
+  using xgrammar::Grammar;
+  const auto ebnf = write_reply_ebnf(wanted, model_.markup());
+  try {
+    std::vector<Grammar> bodies;
+    if (view_for(wanted) == marker_view::spelled) {
+      bodies.push_back(read_notation(*wanted.answer, library_->words));
+    }
+    for (const auto* part : {&ebnf.answer, &ebnf.calls}) {
+      if (!part->empty()) {
+        bodies.push_back(Grammar::FromEBNF(*part));
+      }
+    }
+    auto whole = bodies.size() == 1 ? bodies.front() : Grammar::Union(bodies);
+    if (!ebnf.thinking.empty()) {
+      whole = Grammar::Concat({Grammar::FromEBNF(ebnf.thinking), whole});
+    }
+    auto guide = std::make_unique<matcher_guide>(model_, library_->compiler.CompileGrammar(whole));
+    if (guide->advance({.started = {{}}, .ended = {{}}}).front().allowed.empty()) {
+      throw std::runtime_error("no answer fits it");
+    }
+    return guide;
+  } catch (const std::runtime_error& fault) {
+    const auto reason = to_valid_utf8(std::string_view(fault.what()).substr(0, max_error_bytes));
+    throw failure(errc::invalid_request, "the grammar is not valid: " + reason, field_of(wanted));
+  }
+}
+
+}  // namespace troupe::tokenizer
