@@ -137,8 +137,8 @@ int run(const std::vector<std::string_view>& arguments) {
 }
 
 int run_command(int count, char** arguments) {
-  if (count < 2 || std::string_view(arguments[1]) != "worker") {
-    return run({arguments + 1, arguments + count});
+  if (const std::string_view command = count < 2 ? "" : arguments[1]; command != "worker") {
+    return run({arguments + (command == "serve" ? 2 : 1), arguments + count});
   }
   const auto [options, answer] = parse_worker_command_line({arguments + 2, arguments + count});
   if (answer.empty()) {

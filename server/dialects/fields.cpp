@@ -5,27 +5,12 @@
 
 #include <fmt/core.h>
 
+#include "troupe/server/dialects/grammar_fields.hpp"
+
 namespace troupe::server {
 namespace {
 
 constexpr std::int32_t max_neutral_items = 1 << 16;
-constexpr std::string_view no_grammars =
-    "is not supported: Troupe has no grammar-constrained decoding";
-
-std::vector<std::string> read_stop_strings(const json::value& field, const engine_options& limits) {
-  std::vector<std::string> strings;
-  for (const auto& item :
-       field.is(json::kind::string) ? std::vector{field} : field.items(limits.max_stop_strings)) {
-    if (std::ssize(item.string()) > limits.max_stop_string_bytes) {
-      item.refuse(fmt::format("is longer than {} bytes (--max-stop-string-bytes)",
-                              limits.max_stop_string_bytes));
-    }
-    if (!item.is_empty()) {
-      strings.emplace_back(item.string());
-    }
-  }
-  return strings;
-}
 
 std::vector<logit_bias> read_logit_biases(const json::value& field) {
   std::vector<logit_bias> biases;
@@ -91,21 +76,25 @@ void refuse_unsupported(const json::value& fields, std::initializer_list<std::st
   }
 }
 
-void refuse_structured_format(const json::value& format) {
-  if (format["type"].string_or("text") != "text") {
-    format.refuse(no_grammars);
+std::shared_ptr<const std::vector<std::string>> read_stop_strings(const json::value& field,
+                                                                  const parse_context& context) {
+  const auto& limits = context.options.engine;
+  std::vector<std::string> strings;
+  for (const auto& item :
+       field.is(json::kind::string) ? std::vector{field} : field.items(limits.max_stop_strings)) {
+    if (std::ssize(item.string()) > limits.max_stop_string_bytes) {
+      item.refuse(fmt::format("is longer than {} bytes (--max-stop-string-bytes)",
+                              limits.max_stop_string_bytes));
+    }
+    if (!item.is_empty()) {
+      strings.emplace_back(item.string());
+    }
   }
+  return std::make_shared<const std::vector<std::string>>(std::move(strings));
 }
 
 generate_request read_sampling(const json::value& fields, const sampling_params& defaults,
-                               const parse_context& context) {
-  for (const auto* key : {"json_schema", "regex", "ebnf", "structural_tag", "structured_outputs",
-                          "guided_json", "guided_regex", "guided_choice", "guided_grammar"}) {
-    // The schema {} is no neutral value: it asks for any JSON.
-    if (const auto field = fields[key]; !field.is_empty() || field.is(json::kind::object)) {
-      field.refuse(no_grammars);
-    }
-  }
+                               const parse_context& context, generation_call& call) {
   refuse_unsupported(fields, {"stop_regex", "custom_params", "custom_logit_processor", "lora_path",
                               "priority", "return_hidden_states", "return_routed_experts",
                               "use_beam_search", "allowed_token_ids", "bad_words",
@@ -121,8 +110,7 @@ generate_request read_sampling(const json::value& fields, const sampling_params&
       .repetition_penalty = fields["repetition_penalty"].real_or(defaults.repetition_penalty),
       .logit_biases = read_logit_biases(fields["logit_bias"]),
   };
-  request.stop.shared_strings = std::make_shared<const std::vector<std::string>>(
-      read_stop_strings(fields["stop"], context.options.engine));
+  request.stop.shared_strings = read_stop_strings(fields["stop"], context);
   for (const auto& token : fields["stop_token_ids"].items(max_stop_tokens)) {
     request.stop.tokens.push_back(token.integer());
   }
@@ -131,7 +119,46 @@ generate_request read_sampling(const json::value& fields, const sampling_params&
                                 fields["include_stop_str_in_output"].boolean_or(false);
   request.samples = read_samples(fields["n"], context.options.engine.max_samples);
   request.skip_special_tokens = fields["skip_special_tokens"].boolean_or(true);
+  if (auto [grammar, field] = read_grammar(fields); grammar) {
+    request.grammar = std::move(grammar);
+    call.field_names["grammar"] = std::move(field);
+  }
   return request;
+}
+
+std::string template_arguments(const json::value& request, const thinking_wish& wish,
+                               const parse_context& context) {
+  json::writer out;
+  const auto add_members = [&](std::string_view object) {
+    out.raw(object.substr(1, object.size() - 2));
+  };
+  out.begin_object();
+  add_members(context.options.default_chat_template_kwargs);
+  if (wish.is_on) {
+    out.field("enable_thinking", *wish.is_on);
+  }
+  if (!wish.effort.empty() && wish.is_on != false) {
+    out.field("reasoning_effort", wish.effort);
+  }
+  if (const auto arguments = request["chat_template_kwargs"]; !arguments.is_empty()) {
+    arguments.expect(json::kind::object);
+    add_members(arguments.dump());
+  }
+  return out.end_object().take();
+}
+
+std::string function_tool(std::string_view name, std::string_view description,
+                          std::string_view parameters, bool is_strict) {
+  json::writer out;
+  out.begin_object().field("type", "function").key("function").begin_object().field("name", name);
+  if (!description.empty()) {
+    out.field("description", description);
+  }
+  out.key("parameters").raw(parameters);
+  if (is_strict) {
+    out.field("strict", true);
+  }
+  return out.end_object().end_object().take();
 }
 
 sampling_params chat_sampling_defaults(const parse_context& context) {

@@ -37,8 +37,10 @@ bool is_vanished_file(const std::system_error& failed) {
 
 /// The name and the hash become paths, so they must not lead out of the cache.
 void check_listing(const hub_file& file) {
-  if (!is_hex(file.hash, file.is_large ? 64 : 40) || file.name.starts_with('.') ||
-      file.name.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
+  const bool is_at_top = !file.name.starts_with('.') &&
+                         file.name.find_first_of(std::string_view("/\0", 2)) == std::string::npos;
+  if (!is_hex(file.hash, file.is_large ? 64 : 40) ||
+      !(is_at_top || file.name == tool_template_path)) {
     throw failure(errc::invalid_model,
                   fmt::format("the hub lists {} with a bad name or hash", file.name));
   }

@@ -86,8 +86,10 @@ void hub_cache::make_folders(const std::string& commit) const {
 }
 
 void hub_cache::link(const std::string& commit, const hub_file& file) const {
-  replace_file(snapshot(commit) / file.name, [&](const fs::path& draft) {
-    fs::create_symlink("../../blobs/" + file.hash, draft);
+  const auto path = snapshot(commit) / file.name;
+  fs::create_directories(path.parent_path());
+  replace_file(path, [&](const fs::path& draft) {
+    fs::create_symlink(blob(file).lexically_relative(path.parent_path()), draft);
   });
 }
 

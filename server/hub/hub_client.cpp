@@ -1,6 +1,7 @@
 #include "troupe/server/hub/hub_client.hpp"
 
 #include <exception>
+#include <filesystem>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -173,7 +174,7 @@ hub_file read_entry(simdjson::dom::element entry) {
   return file;
 }
 
-void add_listed_files(const std::string& page, std::map<std::string, hub_file>& files) {
+void add_listed_files(const std::string& page, hub_listing& listing) {
   simdjson::dom::parser parser;
   simdjson::dom::array entries;
   if (parser.parse(page).get(entries) != simdjson::SUCCESS) {
@@ -184,7 +185,9 @@ void add_listed_files(const std::string& page, std::map<std::string, hub_file>& 
       refuse_malformed();
     } else if (type == "file") {
       const auto file = read_entry(entry);
-      files[file.name] = file;
+      listing.files[file.name] = file;
+    } else if (std::string_view path; entry["path"].get(path) == simdjson::SUCCESS) {
+      listing.folders.emplace(path);
     }
   }
 }
@@ -216,9 +219,10 @@ std::string hub_client::resolve(const std::string& revision) const {
   });
 }
 
-std::map<std::string, hub_file> hub_client::list(const std::string& commit) const {
-  std::map<std::string, hub_file> files;
-  auto url = fmt::format("{}/api/models/{}/tree/{}", settings_.endpoint, model_, commit);
+hub_listing hub_client::list(const std::string& commit, const std::string& folder) const {
+  hub_listing listing;
+  auto url = fmt::format("{}/api/models/{}/tree/{}{}{}", settings_.endpoint, model_, commit,
+                         folder.empty() ? "" : "/", folder);
   const auto first_url = url;
   for (int page = 0; page < max_listing_pages; ++page) {
     bool was_empty = false;
@@ -228,12 +232,12 @@ std::map<std::string, hub_file> hub_client::list(const std::string& commit) cons
       if (body == "[]" && !std::exchange(was_empty, true)) {  // Believed only the second time.
         throw hub_outage("the hub lists no files");
       }
-      add_listed_files(body, files);
+      add_listed_files(body, listing);
       return link;
     });
     const auto query = next.find('?');
     if (query == std::string::npos) {
-      return files;
+      return listing;
     }
     // A mirror's link may name the hub itself, so only its query is taken.
     url = first_url + next.substr(query);
@@ -243,8 +247,11 @@ std::map<std::string, hub_file> hub_client::list(const std::string& commit) cons
 
 void hub_client::read(const std::string& commit, const hub_file& file, std::int64_t offset,
                       const receiver& receive) const {
-  get(fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, model_, commit, escape(file.name)),
-      offset, receive);
+  auto url = fmt::format("{}/{}/resolve/{}", settings_.endpoint, model_, commit);
+  for (const auto& step : std::filesystem::path(file.name)) {
+    url += "/" + escape(step);
+  }
+  get(url, offset, receive);
 }
 
 std::string hub_client::get(const std::string& url, std::int64_t offset,

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -27,6 +28,14 @@ struct hub_file {
   bool is_large = false;
 };
 
+/// The one file outside a model's top folder that Troupe takes.
+inline constexpr const char* tool_template_path = "additional_chat_templates/tool_use.jinja";
+
+struct hub_listing {
+  std::map<std::string, hub_file> files;  ///< By their path in the model.
+  std::set<std::string> folders;
+};
+
 /// Calls block, and may come from several threads. They throw `hub_outage`, or `failure` if the
 /// hub refuses. After a `Retry-After`, every call waits that long. The token goes to the endpoint
 /// alone, not to where that redirects.
@@ -40,8 +49,8 @@ public:
   /// The commit that a branch or tag stands for. This and `list` try each request four times.
   std::string resolve(const std::string& revision) const;
 
-  /// The files at the top of the model, by name.
-  std::map<std::string, hub_file> list(const std::string& commit) const;
+  /// What is in one folder of the model, by default its top.
+  hub_listing list(const std::string& commit, const std::string& folder = {}) const;
 
   /// Asks for the file from `offset` on. A server that takes no ranges starts at 0.
   void read(const std::string& commit, const hub_file& file, std::int64_t offset,

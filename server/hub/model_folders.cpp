@@ -38,6 +38,16 @@ bool is_hub_name(const std::string& given) {
          !fs::exists(given, ignored);
 }
 
+/// Those at the top of the model, and its template for tools.
+std::map<std::string, hub_file> list_files(const hub_client& hub, const std::string& commit) {
+  auto [files, folders] = hub.list(commit);
+  if (const auto templates = fs::path(tool_template_path).parent_path();
+      folders.contains(templates)) {
+    files.merge(hub.list(commit, templates).files);
+  }
+  return std::move(files);
+}
+
 /// One commit of a model, whose files are fetched in stages.
 class hub_snapshot {
 public:
@@ -47,7 +57,7 @@ public:
         cache_(settings.cache, model),
         revision_(revision),
         commit_(hub_.resolve(revision)),
-        files_(hub_.list(commit_)),
+        files_(list_files(hub_, commit_)),
         show_progress_(show_progress) {}
 
   fs::path folder() const { return cache_.snapshot(commit_); }
@@ -76,7 +86,7 @@ public:
   void fetch_tokenizer() const {
     fetch("the tokenizer",
           listed({files_.contains("tiktoken.model") ? "tiktoken.model" : "tokenizer.json",
-                  "tokenizer_config.json", "chat_template.jinja"}));
+                  "tokenizer_config.json", "chat_template.jinja", tool_template_path}));
   }
 
   /// Comes last, so that an update which breaks off leaves the earlier snapshot in use.

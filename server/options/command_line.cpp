@@ -95,11 +95,27 @@ bool are_surely_keys(std::string_view earlier, std::string_view later) {
          later.find('/') == std::string_view::npos && !std::filesystem::exists(later, ignored);
 }
 
+/// vLLM's flags with one dash.
+std::string with_long_flag(std::string_view argument) {
+  const auto name = argument.substr(0, argument.find('='));
+  for (const auto& [brief, full] : {std::pair{"-h", "--help"},
+                                    {"-tp", "--tp-size"},
+                                    {"-pp", "--pp-size"},
+                                    {"-dp", "--dp-size"},
+                                    {"-q", "--quantization"}}) {
+    if (name == brief) {
+      return full + std::string(argument.substr(name.size()));
+    }
+  }
+  return std::string(argument);
+}
+
 std::vector<setting> read_arguments(const std::vector<std::string_view>& arguments,
                                     const flag_index& index) {
   std::vector<setting> settings;
   for (std::size_t at = 0; at < arguments.size(); ++at) {
-    const auto argument = arguments[at] == "-h" ? "--help" : arguments[at];
+    const auto spelled_out = with_long_flag(arguments[at]);
+    const std::string_view argument = spelled_out;
     if (!argument.starts_with('-') && at > 0 && settings.back().target == index.find("api-key")) {
       auto further = settings.back();
       if (!are_surely_keys(std::exchange(further.value, argument), argument)) {
@@ -214,9 +230,9 @@ std::string help_text(const std::vector<flag>& general) {
   server_options defaults;
   auto groups = flags_of(defaults);
   groups.insert(groups.begin(), {"General", general});
-  return "Usage: troupe [FOLDER] [flags]\n"
+  return "Usage: troupe [serve] [FOLDER] [flags]\n"
          "       troupe worker --help\n\n"
-         "Serves a model over HTTP and WebSocket, with OpenAI's and SGLang's APIs.\n"
+         "Serves a model over HTTP and WebSocket, with OpenAI's, Anthropic's and SGLang's APIs.\n"
          "SGLang's other flags are accepted with a line in the log, or refused with the reason.\n" +
          describe(groups);
 }

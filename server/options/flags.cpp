@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "troupe/config/support/json.hpp"
+#include "troupe/config/support/json_syntax.hpp"
 #include "troupe/server/options/flag_kinds.hpp"
 
 namespace troupe::server {
@@ -19,6 +21,25 @@ std::vector<std::pair<std::string_view, quantization>> quantization_names() {
     names.emplace_back(name, quantization::none);
   }
   return names;
+}
+
+std::optional<std::int32_t> parse_context_length(std::string_view given) {
+  return given == "auto" || given == "-1"
+             ? std::nullopt
+             : std::optional(parse_count(given, range_of("context-length")));
+}
+
+std::string parse_template_kwargs(std::string_view given) {
+  if (!json::is_object(given)) {
+    refuse("a JSON object", given);
+  }
+  const json::document document(given, json::usual_max_depth);
+  for (const auto* field : {"messages", "tools", "add_generation_prompt"}) {
+    if (document.root()[field]) {
+      refuse(fmt::format("without {}, which is a field of the request", field), given);
+    }
+  }
+  return document.root().dump();
 }
 
 std::vector<flag> model_flags(server_options& options) {
@@ -42,8 +63,21 @@ std::vector<flag> model_flags(server_options& options) {
                           "With dummy, weights are random and only config.json is needed"),
       choice({"quantization"}, engine.quantization, quantization_names(),
              "With fp8, rounds an unquantised model while it loads; a quantised one needs no flag"),
-      count({"context-length", "max-model-len"}, engine.context_length,
-            "Prompt plus output; by default the model's, or what the pool holds if less"),
+      value_flag(
+          {"context-length", "max-model-len"}, "N", engine.context_length,
+          "Prompt plus output; with auto or by default the model's, or what the pool holds if less",
+          parse_context_length),
+      value_flag({"default-chat-template-kwargs"}, "JSON", options.default_chat_template_kwargs,
+                 "Variables for the chat template, which a request's own override",
+                 parse_template_kwargs),
+      choice<bool>(
+          {"reasoning-parser"}, engine.assume_reasoning,
+          {{"auto", false},
+           {"qwen3", true},
+           {"qwen3-thinking", true},
+           {"deepseek-r1", true},
+           {"kimi-k2", true}},
+          "With auto, <think> starts reasoning if the template writes it; with a name, always"),
       choice<bool>({"sampling-defaults"}, options.use_model_sampling_defaults,
                    {{"model", true}, {"openai", false}},
                    "Where a chat's unset sampling values come from"),

@@ -50,6 +50,8 @@ struct server_options {
   std::string admin_api_key;
   std::vector<std::string> allowed_origins;
   bool use_model_sampling_defaults = true;
+  std::string default_chat_template_kwargs =
+      "{}";  ///< A JSON object, without white space around it.
   bool incremental_streaming_output = false;
   seconds sse_keep_alive_interval{0};  ///< 0 sends no comments.
   seconds drain_timeout{30};

@@ -68,12 +68,15 @@ bool is_own_origin(std::string_view origin, std::string_view host, bool on_loopb
 }  // namespace
 
 caller identify(const request_head& head, const server_options& options) {
-  const auto offered = offered_key(head);
-  caller found{.is_admin = !options.admin_api_key.empty() &&
-                           equal_in_constant_time(offered, options.admin_api_key)};
-  for (std::size_t index = 0; index < options.api_keys.size(); ++index) {
-    if (equal_in_constant_time(offered, options.api_keys[index])) {
-      found.tenant = index + 1;
+  caller found;
+  // Anthropic's clients send the first, and some of them both.
+  for (const auto offered : {head.header("X-Api-Key"), offered_key(head)}) {
+    found.is_admin |=
+        !options.admin_api_key.empty() && equal_in_constant_time(offered, options.admin_api_key);
+    for (std::size_t index = 0; index < options.api_keys.size(); ++index) {
+      if (equal_in_constant_time(offered, options.api_keys[index])) {
+        found.tenant = index + 1;
+      }
     }
   }
   return found;
@@ -119,7 +122,7 @@ verdict check_origin(const request_head& head, const server_options& options, bo
         api_error{403, "the origin " + json::excerpt(origin) + " is not allowed (--allow-origin)"}};
   }
   header_list cors{{"Access-Control-Allow-Origin", std::string(origin)},
-                   {"Access-Control-Expose-Headers", "Retry-After"},
+                   {"Access-Control-Expose-Headers", "Retry-After, X-Request-Id"},
                    {"Vary", "Origin"}};
   if (head.method == "OPTIONS") {
     cors.emplace_back("Access-Control-Allow-Methods", "GET, POST, PUT, DELETE");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "troupe/server/dialects/anthropic/messages.hpp"
 #include "troupe/server/dialects/sglang/control.hpp"
 #include "troupe/server/service/routes.hpp"
 
@@ -124,10 +125,16 @@ std::vector<route> control_routes(const server_options& options) {
                                 &engine_client::tokenize, tokenize_reply>;
   const auto detokenize = convert<detokenize_request, detokenized, parse_detokenize,
                                   &engine_client::detokenize, detokenize_reply>;
+  const auto count_tokens = convert<tokenize_request, tokenized, parse_token_count,
+                                    &engine_client::tokenize, token_count_reply>;
   // With one key nothing tells its clients apart, so an admin key guards every abort.
   const auto may_abort = options.has_several_keys() ? clearance::user_or_admin : clearance::admin;
   return {{{"POST"}, {"/tokenize", "/v1/tokenize"}, tokenize},
           {{"POST"}, {"/detokenize", "/v1/detokenize"}, detokenize},
+          {.methods = {"POST"},
+           .paths = {"/v1/messages/count_tokens"},
+           .serve = count_tokens,
+           .refuse = anthropic_error_response},
           {{"POST"}, {"/abort_request"}, abort_requests, may_abort},
           {{"GET", "POST"}, {"/flush_cache", "/reset_prefix_cache"}, flush, clearance::admin}};
 }

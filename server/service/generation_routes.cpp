@@ -1,5 +1,6 @@
 // The routes that generate, one for each dialect, and those for stored responses.
 
+#include "troupe/server/dialects/anthropic/messages.hpp"
 #include "troupe/server/service/routes.hpp"
 
 namespace troupe::server {
@@ -32,9 +33,13 @@ std::vector<route> generation_routes() {
   return {{{"POST"}, {"/v1/chat/completions"}, generate<parse_chat_completion>},
           {{"POST"}, {"/v1/completions"}, generate<parse_completion>},
           {{"POST", "PUT"}, {"/generate"}, generate<parse_generate>},
+          {.methods = {"POST"},
+           .paths = {"/v1/messages"},
+           .serve = generate<parse_message>,
+           .refuse = anthropic_error_response},
           {{"POST"}, {"/v1/responses"}, create_response},
-          {{"GET"}, {"/v1/responses/*"}, on_response<&response_service::retrieve>},
-          {{"DELETE"}, {"/v1/responses/*"}, on_response<&response_service::remove>}};
+          {{"GET"}, {"/v1/responses/resp_*"}, on_response<&response_service::retrieve>},
+          {{"DELETE"}, {"/v1/responses/resp_*"}, on_response<&response_service::remove>}};
 }
 
 }  // namespace troupe::server

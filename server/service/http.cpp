@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "troupe/server/dialects/anthropic/messages.hpp"
+
 namespace troupe::server {
 
 bool equal_ignoring_case(std::string_view left, std::string_view right) {
@@ -45,6 +47,12 @@ http_response error_response(const api_error& cause) {
   } else if (cause.code == crashing_request_code) {
     response.headers.emplace_back("X-Should-Retry", "false");  // OpenAI's clients obey it.
   }
+  return response;
+}
+
+http_response anthropic_error_response(const api_error& cause) {
+  auto response = error_response(cause);
+  response.body = anthropic_error_body(cause);
   return response;
 }
 

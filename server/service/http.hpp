@@ -42,9 +42,9 @@ struct http_response {
 bool equal_ignoring_case(std::string_view left, std::string_view right);
 
 http_response json_response(std::string body);
-/// The status and headers of a refusal, with the body of OpenAI's and SGLang's dialects. Another
-/// dialect replaces the body.
+/// The status and headers of a refusal, with the body of OpenAI's and SGLang's dialects.
 http_response error_response(const api_error& cause);
+http_response anthropic_error_response(const api_error& cause);
 using error_writer = http_response (*)(const api_error&);
 
 /// The refusal for `max_buffered_size`.

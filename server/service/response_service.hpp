@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "troupe/server/dialects/openai/responses.hpp"
@@ -25,6 +26,10 @@ public:
   void remove(const std::string& id, tenant_id tenant, exchange& client);
 
 private:
+  /// Puts the items that `messages` refer to in their places.
+  std::optional<api_error> resolve_references(std::vector<chat_message>& messages,
+                                              response_store::audience asking, lease& memory);
+
   dispatcher& jobs_;
   response_store store_;
 };

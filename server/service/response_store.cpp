@@ -10,19 +10,16 @@ namespace {
 constexpr std::int64_t bookkeeping_bytes = 256;
 
 std::int64_t own_bytes_of(const std::vector<chat_message>& messages) {
-  std::size_t bytes = bookkeeping_bytes;
+  auto bytes = bookkeeping_bytes;
   for (const auto& message : messages) {
-    bytes += sizeof message + message.content.size() + message.reasoning.size() +
-             message.tool_call_id.size() + message.generated_tokens.size() * sizeof(token_id);
-    for (const auto& call : message.tool_calls) {
-      bytes += sizeof call + call.id.size() + call.name.size() + call.arguments.size();
-    }
+    bytes += response_store::bytes_of(message);
   }
-  return static_cast<std::int64_t>(bytes);
+  return bytes;
 }
 
 std::int64_t own_bytes_of(const response_store::entry& response) {
-  return bookkeeping_bytes + std::ssize(response.object);
+  return std::ssize(response.object) + own_bytes_of(response.items) +
+         bytes_of(response.declared_tools);
 }
 
 }  // namespace
@@ -162,6 +159,15 @@ void response_store::account::evict_one() {
 
 std::int64_t response_store::bytes_of(const conversation& history) {
   return history ? history->conversation_bytes : 0;
+}
+
+std::int64_t response_store::bytes_of(const chat_message& message) {
+  auto bytes = sizeof message + message.content.size() + message.reasoning.size() +
+               message.tool_call_id.size() + message.generated_tokens.size() * sizeof(token_id);
+  for (const auto& call : message.tool_calls) {
+    bytes += sizeof call + call.id.size() + call.name.size() + call.arguments.size();
+  }
+  return static_cast<std::int64_t>(bytes);
 }
 
 std::vector<chat_message> response_store::messages_of(const conversation& history) {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "troupe/protocol/prompt.hpp"
+#include "troupe/server/dialects/openai/response_tools.hpp"
 #include "troupe/server/service/tenant.hpp"
 
 namespace troupe::server {
@@ -35,7 +35,9 @@ public:
     std::string id;
     audience visible_to;
     conversation history;
-    std::string object;  ///< The response, as JSON.
+    std::string object;               ///< The response, as JSON.
+    std::vector<chat_message> items;  ///< Of its output, for references to them.
+    response_tools declared_tools;    ///< By the items of its conversation.
   };
 
   explicit response_store(std::int64_t capacity) : capacity_(capacity) {}
@@ -51,6 +53,7 @@ public:
 
   static std::vector<chat_message> messages_of(const conversation& history);
   static std::int64_t bytes_of(const conversation& history);
+  static std::int64_t bytes_of(const chat_message& message);
 
   std::int64_t bytes() const;
 

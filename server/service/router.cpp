@@ -12,8 +12,12 @@ namespace {
 
 bool has_path(const route& candidate, std::string_view path) {
   return std::any_of(candidate.paths.begin(), candidate.paths.end(), [&](std::string_view pattern) {
-    return pattern.ends_with('*') ? path.starts_with(pattern.substr(0, pattern.size() - 1))
-                                  : path == pattern;
+    const auto start = pattern.substr(0, pattern.size() - 1);
+    // A model's name has slashes, so only an id with a prefix of its own ends at one.
+    return pattern.ends_with('*')
+               ? path.starts_with(start) &&
+                     (start.ends_with('/') || path.find('/', start.size()) == path.npos)
+               : path == pattern;
   });
 }
 
@@ -55,6 +59,9 @@ verdict router::screen(const request_head& head) {
   }
   if (const auto subprotocol = chosen_subprotocol(head); !judged.refusal && !subprotocol.empty()) {
     judged.reply_headers.emplace_back("Sec-WebSocket-Protocol", subprotocol);
+  }
+  if (const auto trace = head.header("X-Request-Id"); !trace.empty()) {
+    judged.reply_headers.emplace_back("X-Request-Id", trace);
   }
   return judged;
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import reference
+from support import reference, scripted
 from support.load import Reply
 from support.servers import SharedServers, server_flags, stop_cleanly
 from troupe_tools.models import harsh
@@ -77,6 +77,26 @@ def openai_client(demo: Server):
     openai = pytest.importorskip("openai")
     with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="none", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture
+def serve_files(launch: Callable[..., Server], tmp_path_factory) -> Callable[..., Server]:
+    """`serve_files(files, *flags)` starts a server on the files of `scripted.checkpoint`."""
+
+    def start(files: dict[str, object], *flags: object) -> Server:
+        folder = scripted.write_files(tmp_path_factory.mktemp("scripted"), files)
+        # No GPU kernel has this model's shapes.
+        return launch("--device", "cpu", "--cpu-threads", 1, *flags, model=folder, pool="64MiB")
+
+    return start
+
+
+@pytest.fixture
+def saying(serve_files: Callable[..., Server]) -> Callable[..., Server]:
+    """`saying(reply, style=QWEN, *flags)` starts a model that answers each chat with `reply`."""
+    return lambda reply, style=scripted.QWEN, *flags: serve_files(
+        scripted.checkpoint(reply, style), *flags
+    )
 
 
 @pytest.fixture(scope="session")

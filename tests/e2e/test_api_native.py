@@ -84,7 +84,7 @@ def test_log_probabilities(demo):
         ({"input_ids": []}, "input_ids"),
         ({"text": "a", "sampling_params": {"top_p": 2}}, "sampling_params.top_p"),
         (generate_body([1], -1), "sampling_params.max_new_tokens"),
-        (generate_body([1], 1, {"json_schema": "{}"}), "sampling_params.json_schema"),
+        (generate_body([1], 1, {"json_schema": "{"}), "sampling_params.json_schema"),
         ({"text": ["a", "b"], "sampling_params": [{}]}, "sampling_params"),
         ({"text": ["a", "b"], "sampling_params": [{}, {"n": 2}]}, "sampling_params[1].n"),
         ({"text": "a", "token_ids_logprob": [1]}, "token_ids_logprob"),

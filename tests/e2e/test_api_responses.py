@@ -120,10 +120,10 @@ def test_the_store_is_bounded(serve):
     ("fields", "param"),
     [
         ({"input": None}, "input"),
-        ({"input": [{"type": "item_reference"}]}, "input[0].type"),
+        ({"input": [{"type": "computer_call"}]}, "input[0].type"),
         ({"max_output_tokens": -1}, "max_output_tokens"),
-        ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        ({"tools": [{"type": "computer"}]}, "tools[0].type"),
         ({"truncation": "auto"}, "truncation"),
         ({"background": True}, "background"),
     ],

@@ -9,8 +9,9 @@ from email.utils import formatdate
 
 import pytest
 
-from support.api import assert_serves
+from support.api import CHAT_TOOLS, assert_serves
 from support.hub import MODEL, blob_name, running_hub
+from support.scripted import HELLO, prompt_of
 from support.servers import wait_until
 from support.stubs import build_library, preloading
 from troupe_tools import DEMO_MODEL
@@ -59,6 +60,15 @@ def blob(hub, cache):
 
 def offsets(hub):
     return [each.offset for each in hub.storage_requests() if each.path.endswith(SHARD)]
+
+
+def test_the_template_for_tools_arrives_from_its_folder(start, hub, cache):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.folders = {"additional_chat_templates"}
+    hub.files[name] = b"Tools:" + hub.files["chat_template.jinja"]
+    assert prompt_of(start(), HELLO, tools=CHAT_TOOLS).startswith("Tools:")
+    link = cache / "snapshots" / hub.commit / name
+    assert str(link.readlink()) == f"../../../blobs/{blob_name(name, hub.files[name])}"
 
 
 def test_a_model_arrives_in_the_standard_layout_and_is_reused(start, hub, cache):

@@ -70,6 +70,8 @@ def test_a_host_project_needs_none_of_the_servers_libraries(tmp_path):
     """)
     absent = ("Boost", "CURL", "yaml-cpp", "CLI11", "ZLIB")
     hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in absent]
+    (archive,) = BUILD.glob("downloads/xgrammar-*.tar.gz")
+    hidden.append(f"-DTROUPE_XGRAMMAR_ARCHIVE={archive}")
     run("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja", *hidden)
     commands = run("ninja", "-C", tmp_path / "build", "-t", "commands", "host")
     assert "libtroupe_engine.a" in commands

@@ -1,8 +1,11 @@
 """The page at /, in headless Chromium."""
 
+import json
+
 import pytest
 
 from support.browser import open_tab
+from support.scripted import THOUGHT, function, qwen_call, record
 from support.servers import wait_until
 
 
@@ -76,6 +79,22 @@ def test_every_example_works(page):
     assert run_example(page, 3, replies=1) == ["ok ✅ 你好 🎉 done"]
     assert run_example(page, 4, replies=2) == ["", "The tool says: 18 degrees"]
     assert page.texts(".call") == ['get_weather({"city": "Oslo"})']
+
+
+def test_a_schema_shapes_the_answer_and_a_malformed_one_is_named(page):
+    (answer,) = run_example(page, 5, replies=1)
+    assert 1000 <= json.loads(answer)["code"] <= 9999
+    page.type("#schema", "oops")
+    say(page, "Hello!")
+    assert "schema holds no valid JSON" in page.texts(".error")[0]
+
+
+def test_thinking_and_a_call_of_a_typed_tool_are_shown(tab, saying):
+    tab.open(saying(THOUGHT + qwen_call("find", code="7")).url)
+    tab.click("#forms summary")
+    tab.type("#tools", json.dumps([function("find", record(code={"type": "string"}))]))
+    say(tab, "Hello")
+    assert tab.texts(".thinking, .call") == ["Hm.", 'find({"code": "7"})']
 
 
 def test_markup_stays_text(tab, launch):

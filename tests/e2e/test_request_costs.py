@@ -18,6 +18,7 @@ from troupe_tools import DEMO_MODEL
 from troupe_tools.text_samples import TEXT_MODELS
 
 MB = 1 << 20
+MESSAGES = "/v1/messages"
 LONG_TOKEN = 767  # The `long_token` server spells it with 256 bytes.
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="CUDA reserves more than the cap on memory")
@@ -139,6 +140,38 @@ SHAPES = {
         lambda k: chat(calls(100 * k, arguments={"a": [[]] * 100 * k})),
         400,
         "qwen_like",
+    ),
+    "a schema x prompts": Shape(
+        COMPLETIONS, lambda k: batch(k, json_schema={"description": "x" * 100_000 * k}), 200
+    ),
+    "choices": Shape(
+        CHAT, lambda k: chat(structured_outputs={"choice": ["x" * 50] * 10_000 * k}), 400
+    ),
+    "blocks of a message": Shape(
+        MESSAGES, lambda k: chat(user([{"type": "text", "text": "word "}] * 6500 * k)), 400
+    ),
+    "a deferred tool x references": Shape(
+        MESSAGES,
+        lambda k: chat(
+            user([{"type": "tool_reference", "tool_name": "f"}] * 1000 * k),
+            tools=[{"name": "f", "description": "x" * 10_000 * k, "defer_loading": True}],
+        ),
+        400,
+    ),
+    "a namespace x its tools": Shape(
+        RESPONSES,
+        lambda k: {
+            "input": "a",
+            "tools": [
+                {
+                    "type": "namespace",
+                    "name": "n",
+                    "description": "x" * 10_000 * k,
+                    "tools": [{"name": name} for name in keys(1000 * k)],
+                }
+            ],
+        },
+        400,
     ),
     "template variables": Shape(CHAT, lambda k: chat(chat_template_kwargs=keys(20_000 * k)), 200),
     "long tokens": Shape(

@@ -23,7 +23,6 @@ from troupe_tools.text_samples import (
     HUB_MODEL,
     SAMPLES,
     TEXT_MODELS,
-    TOOLS,
     digest,
     mixed_text,
 )
@@ -157,8 +156,10 @@ def test_responses_have_reasoning_items(thinker, script):
 
 
 def test_a_forced_call_and_its_result(thinker):
-    (end,) = tokens(thinker, prompt="</tool_call>")
-    request = {"tools": TOOLS, "logit_bias": {end: 100}, "max_tokens": 50}
+    tools = [{"type": "function", "function": {"name": "get_weather"}}]
+    request = {"tools": tools, "reasoning_effort": "none", "max_tokens": 100, "seed": 1}
+    # Of the tokens that can end the reply, this is the one that the template writes.
+    request["logit_bias"] = {tokens(thinker, prompt="<|im_end|>")[0]: 100}
     named = {"tool_choice": {"type": "function", "function": {"name": "get_weather"}}}
     first = thinker.post(CHAT, {"messages": [QUESTION], **request, **named})
     (choice,) = first["choices"]

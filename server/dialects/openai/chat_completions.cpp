@@ -52,7 +52,8 @@ public:
   chat_reply(const json::value& request, const parse_context& context, generation_call& call)
       : openai_reply({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, request, context,
                      call),
-        logprobs_(call.prompts.front().logprobs.output) {}
+        logprobs_(call.prompts.front().logprobs.output),
+        shows_reasoning_(request["include_reasoning"].boolean_or(true)) {}
 
 private:
   // The role goes out with the first token: benchmarks time the first chunk that has a choice.
@@ -64,7 +65,9 @@ private:
       out.push_back(end_chunk(chunk, std::nullopt));
     }
     // The fields of one chunk have no order, so each part gets a chunk of its own.
-    const auto parts = parts_of(delta);
+    auto parts = parts_of(delta);
+    std::erase_if(
+        parts, [&](auto& part) { return part.kind == part_kind::reasoning && !shows_reasoning_; });
     for (std::size_t index = 0; index + 1 < parts.size(); ++index) {
       auto chunk = begin_part(choice, parts[index]);
       end_message(chunk, {});
@@ -91,7 +94,7 @@ private:
     } else {
       out.key("content").string_or_null(output.text);
     }
-    if (!output.reasoning.empty()) {
+    if (!output.reasoning.empty() && shows_reasoning_) {
       out.field("reasoning_content", output.reasoning);
     }
     if (!output.tool_calls.empty()) {
@@ -123,6 +126,7 @@ private:
   }
 
   bool logprobs_;
+  bool shows_reasoning_;
 };
 
 logprob_options read_logprobs(const json::value& request) {
@@ -148,7 +152,7 @@ generation_call parse_chat_completion(std::string_view body, const parse_context
 
   generation_call call;
   auto& asked = call.prompts.emplace_back(
-      read_openai_sampling(request, chat_sampling_defaults(context), context));
+      read_openai_sampling(request, chat_sampling_defaults(context), context, call));
   if (const auto ids = request["input_ids"]) {
     refuse_unsupported(request, {"tools"});
     if (const auto choice = request["tool_choice"];

@@ -113,7 +113,8 @@ generation_call parse_completion(std::string_view body, const parse_context& con
   const auto& request = document.root();
   refuse_unsupported(request, {"suffix", "prompt_embeds"});
 
-  auto settings = read_openai_sampling(request, {}, context);
+  generation_call call;
+  auto settings = read_openai_sampling(request, {}, context, call);
   if (const auto best_of = request["best_of"];
       best_of.integer_or(1) != 1 && best_of.integer() != settings.samples) {
     best_of.refuse("is not supported unless it is 1 or equals n");
@@ -128,7 +129,6 @@ generation_call parse_completion(std::string_view body, const parse_context& con
   }
 
   const bool add_special_tokens = request["add_special_tokens"].boolean_or(true);
-  generation_call call;
   for (auto& each : read_prompts(request["prompt"], context).items) {
     if (auto* text = std::get_if<text_prompt>(&each)) {
       text->add_special_tokens = add_special_tokens;

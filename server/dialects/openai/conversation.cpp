@@ -3,9 +3,17 @@
 #include <fmt/core.h>
 
 #include "troupe/server/dialects/fields.hpp"
+#include "troupe/server/dialects/openai/response_tools.hpp"
 
 namespace troupe::server {
 namespace {
+
+void expect_function(const json::value& tool) {
+  tool.expect(json::kind::object);
+  if (const auto type = tool["type"]; type.string_or("function") != "function") {
+    type.refuse(fmt::format("is {}; only functions are supported", json::excerpt(type.string())));
+  }
+}
 
 std::string_view read_part(const json::value& part) {
   if (part.is(json::kind::string)) {
@@ -63,37 +71,48 @@ chat_message read_message(const json::value& item, const parse_context& context)
   return message;
 }
 
-void read_tool_choice(const json::value& choice, chat_prompt& chat) {
+/// In chats the name is one level further down than in responses.
+std::string read_chosen_name(const json::value& chosen) {
+  if (chosen["type"].string_or("") != "custom") {
+    expect_function(chosen);
+  }
+  const auto named = chosen["function"] ? chosen["function"] : chosen;
+  return function_name(named["namespace"].string_or(""), named["name"].string());
+}
+
+void read_tool_choice(const json::value& choice, const parse_context& context, chat_prompt& chat) {
+  auto mode = choice;
   if (choice.is(json::kind::object)) {
-    expect_function(choice);
-    chat.choice = tool_choice::named;
-    chat.named_tool = (choice["function"] ? choice["function"] : choice)["name"].string();
-  } else if (const auto mode = choice.string_or("auto"); mode == "none") {
+    if (choice["type"].string_or("") != "allowed_tools") {
+      chat.choice = tool_choice::named;
+      chat.named_tool = read_chosen_name(choice);
+      return;
+    }
+    const auto allowed = choice["allowed_tools"] ? choice["allowed_tools"] : choice;
+    for (const auto& tool : allowed["tools"].items(context.options.requests.max_list_items)) {
+      if (!is_hosted(tool["type"].string_or(""))) {
+        chat.allowed_tools.push_back(read_chosen_name(tool));
+      }
+    }
+    mode = allowed["mode"];
+  }
+  const bool allows_none = choice.is(json::kind::object) && chat.allowed_tools.empty();
+  if (const auto name = mode.string_or("auto"); name == "none" || (name == "auto" && allows_none)) {
     chat.choice = tool_choice::none;
-  } else if (mode == "required") {
+  } else if (name == "required" && allows_none) {
+    choice.refuse("demands a call, but allows no function");
+  } else if (name == "required") {
     chat.choice = tool_choice::required;
-  } else if (mode != "auto") {
-    choice.refuse("must be none, auto, required or a function");
+  } else if (name != "auto") {
+    mode.refuse("must be none, auto, required or a function");
   }
 }
 
-/// An effort turns thinking on or off, unless `chat_template_kwargs` does.
-std::string read_template_arguments(const json::value& request) {
+thinking_wish read_effort(const json::value& request) {
   const auto settings = request["reasoning"];
   const auto effort =
       settings.is(json::kind::object) ? settings["effort"] : request["reasoning_effort"];
-  json::writer out;
-  out.begin_object();
-  if (effort) {
-    out.field("enable_thinking", effort.string() != "none");
-  }
-  if (const auto arguments = request["chat_template_kwargs"]; !arguments.is_empty()) {
-    arguments.expect(json::kind::object);
-    const auto object = arguments.dump();
-    out.raw(
-        std::string_view(object).substr(1, object.size() - 2));  // Of equal keys the last counts.
-  }
-  return out.end_object().take();
+  return effort ? thinking_wish{effort.string() != "none", effort.string()} : thinking_wish();
 }
 
 }  // namespace
@@ -128,17 +147,14 @@ std::string read_arguments(const json::value& arguments) {
                                           : std::string(arguments.string_or("{}"));
 }
 
-void expect_function(const json::value& tool) {
-  tool.expect(json::kind::object);
-  if (const auto type = tool["type"]; type.string_or("function") != "function") {
-    type.refuse(fmt::format("is {}; only functions are supported", json::excerpt(type.string())));
-  }
-}
-
-void read_chat_settings(const json::value& request, chat_prompt& chat) {
-  read_tool_choice(request["tool_choice"], chat);
+void read_chat_settings(const json::value& request, const parse_context& context,
+                        chat_prompt& chat) {
+  read_tool_choice(request["tool_choice"], context, chat);
   chat.parallel_tool_calls = request["parallel_tool_calls"].boolean_or(true);
-  chat.template_arguments = read_template_arguments(request);
+  chat.template_arguments = template_arguments(request, read_effort(request), context);
+  if (const auto budget = request["thinking_token_budget"]; budget && budget.integer() != -1) {
+    chat.thinking_budget = budget.integer();
+  }
 }
 
 chat_prompt read_chat_prompt(const json::value& request, const parse_context& context) {
@@ -164,7 +180,7 @@ chat_prompt read_chat_prompt(const json::value& request, const parse_context& co
     }
     chat.tools = tools.dump();
   }
-  read_chat_settings(request, chat);
+  read_chat_settings(request, context, chat);
   chat.add_generation_prompt = request["add_generation_prompt"].boolean_or(true);
   chat.separate_reasoning = request["separate_reasoning"].boolean_or(true);
   chat.continue_final_message = request["continue_final_message"].boolean_or(false);

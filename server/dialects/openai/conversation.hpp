@@ -17,11 +17,10 @@ std::string read_role(const json::value& role);
 /// A string, kept byte for byte, or an object.
 std::string read_arguments(const json::value& arguments);
 
-/// Refuses a tool, or a choice of one, that is not a function.
-void expect_function(const json::value& tool);
-
-/// Reads `tool_choice`, `parallel_tool_calls`, `chat_template_kwargs` and the effort of reasoning.
-void read_chat_settings(const json::value& request, chat_prompt& chat);
+/// Reads `tool_choice`, `parallel_tool_calls`, `chat_template_kwargs` and the effort and budget of
+/// reasoning.
+void read_chat_settings(const json::value& request, const parse_context& context,
+                        chat_prompt& chat);
 
 /// Reads `messages` and all that goes with them in a chat completion.
 chat_prompt read_chat_prompt(const json::value& request, const parse_context& context);

@@ -34,9 +34,8 @@ void write_finish(json::writer& out, const std::optional<generation_end>& end) {
 }  // namespace
 
 generate_request read_openai_sampling(const json::value& request, const sampling_params& defaults,
-                                      const parse_context& context) {
-  refuse_structured_format(request["response_format"]);
-  auto settings = read_sampling(request, defaults, context);
+                                      const parse_context& context, generation_call& call) {
+  auto settings = read_sampling(request, defaults, context, call);
   if (const auto seed = request["seed"]) {
     settings.sampling.seed = seed.bits();
   }

@@ -10,7 +10,7 @@ namespace troupe::server {
 
 /// Reads the sampling fields under OpenAI's names, but for the limit on tokens.
 generate_request read_openai_sampling(const json::value& request, const sampling_params& defaults,
-                                      const parse_context& context);
+                                      const parse_context& context, generation_call& call);
 
 /// The envelope around a reply's choices: id, model, finish reasons and usage.
 class openai_reply : public reply {

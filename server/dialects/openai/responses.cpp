@@ -1,5 +1,7 @@
 #include "troupe/server/dialects/openai/responses.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
 #include "troupe/server/dialects/fields.hpp"
@@ -12,60 +14,67 @@ namespace {
 /// Of the request's fields that every response object repeats.
 constexpr std::size_t max_repeated_bytes = std::size_t{8} << 20;
 
-/// Reasoning, text and calls are items of their own here, and one message in a chat.
-void add_input_item(const json::value& item, const parse_context& context,
-                    std::vector<chat_message>& messages) {
+chat_message read_call(const json::value& item, std::string_view name, std::string arguments) {
+  return {
+      .role = "assistant",
+      .tool_calls = {{std::string(item["call_id"].string_or("")),
+                      function_name(item["namespace"].string_or(""), name), std::move(arguments)}}};
+}
+
+chat_message read_output(const json::value& item, std::string output) {
+  return {.role = "tool",
+          .content = std::move(output),
+          .tool_call_id = std::string(item["call_id"].string())};
+}
+
+/// Unset for an item that says nothing to the model. The tools that it declares join `tools`.
+std::optional<chat_message> read_item(const json::value& item, const parse_context& context,
+                                      response_tools& tools, std::size_t& tool_bytes) {
   item.expect(json::kind::object);
-  const auto open_answer = [&](bool may_have_text) -> chat_message& {
-    if (messages.empty() || messages.back().role != "assistant" ||
-        (!may_have_text && !messages.back().content.empty())) {
-      messages.push_back({.role = "assistant"});
-    }
-    return messages.back();
-  };
-  const auto type = item["type"].string_or("message");
+  const auto type =
+      item["type"].string_or(item["id"] && !item["role"] ? "item_reference" : "message");
   if (type == "message") {
-    const auto role = read_role(item["role"]);
-    auto& message =
-        role == "assistant" ? open_answer(false) : messages.emplace_back(chat_message{role});
-    message.content = read_content(item["content"], context);
-  } else if (type == "function_call") {
-    open_answer(true).tool_calls.push_back({.id = std::string(item["call_id"].string_or("")),
-                                            .name = std::string(item["name"].string()),
-                                            .arguments = read_arguments(item["arguments"])});
-  } else if (type == "function_call_output") {
-    messages.push_back({.role = "tool",
-                        .content = read_content(item["output"], context),
-                        .tool_call_id = std::string(item["call_id"].string())});
-  } else if (type != "reasoning") {
-    item["type"].refuse(fmt::format("is {}, which is not supported", json::excerpt(type)));
-  } else if (!item["content"].is_empty()) {
-    open_answer(false).reasoning += read_content(item["content"], context);
+    return chat_message{read_role(item["role"]), read_content(item["content"], context)};
   }
-}
-
-/// The tools in the shape of chat completions, which is what chat templates take.
-std::string read_tools(const json::value& tools, const parse_context& context) {
-  if (tools.is_empty()) {
-    return {};
+  if (type == "reasoning") {
+    return item["content"].is_empty()
+               ? std::nullopt
+               : std::optional(chat_message{.role = "assistant",
+                                            .reasoning = read_content(item["content"], context)});
   }
-  json::writer out;
-  out.begin_array();
-  for (const auto& tool : tools.items(context.options.requests.max_list_items)) {
-    expect_function(tool);
-    out.begin_object().field("type", "function").key("function").begin_object();
-    out.field("name", tool["name"].string());
-    for (const auto* key : {"description", "parameters"}) {
-      if (const auto field = tool[key]) {
-        out.key(key).raw(field.dump());
-      }
+  if (type == "item_reference") {
+    return chat_message{std::string(reference_role), read_name(item["id"])};
+  }
+  if (type == "function_call" || type == "tool_search_call") {
+    return read_call(item, type == "function_call" ? item["name"].string() : search_tool_name,
+                     read_arguments(item["arguments"]));
+  }
+  if (type == "custom_tool_call") {
+    return read_call(item, item["name"].string(), arguments_of_input(item["input"].string()));
+  }
+  if (type == "function_call_output" || type == "custom_tool_call_output") {
+    return read_output(item, read_content(item["output"], context));
+  }
+  if (type == "additional_tools" || type == "tool_search_output") {
+    // What a search finds is written in its output, so that the prompt's start stays as it was.
+    json::writer found;
+    found.begin_array();
+    for (auto& tool : read_response_tools(item["tools"], context, tool_bytes)) {
+      tool.is_listed = type == "additional_tools";
+      found.raw(tool.is_listed ? "" : tool.function);
+      tools.push_back(std::move(tool));
     }
-    out.end_object().end_object();
+    return type == "additional_tools" ? std::nullopt
+                                      : std::optional(read_output(item, found.end_array().take()));
   }
-  return out.end_array().take();
+  if (!is_hosted(type)) {
+    item["type"].refuse(fmt::format("is {}, which is not supported", json::excerpt(type)));
+  }
+  return std::nullopt;
 }
 
-chat_prompt read_turn(const json::value& request, const parse_context& context) {
+chat_prompt read_turn(const json::value& request, const parse_context& context,
+                      response_tools& tools, std::size_t tool_bytes) {
   chat_prompt chat;
   if (const auto instructions = request["instructions"]; !instructions.is_empty()) {
     chat.messages.push_back({.role = "system", .content = std::string(instructions.string())});
@@ -73,19 +82,24 @@ chat_prompt read_turn(const json::value& request, const parse_context& context) 
   if (const auto input = request["input"]; input.is(json::kind::string)) {
     chat.messages.push_back({.role = "user", .content = std::string(input.string())});
   } else {
-    for (const auto& item : input.items(context.options.requests.max_list_items)) {
-      add_input_item(item, context, chat.messages);
+    const auto limit = context.options.requests.max_list_items;
+    for (const auto& item : input.items(limit)) {
+      if (auto read = read_item(item, context, tools, tool_bytes)) {
+        add_item(std::move(*read), chat.messages);
+      }
+      if (std::ssize(tools) > limit) {
+        input.refuse(fmt::format("declares more than {} tools (--max-list-items)", limit));
+      }
     }
   }
-  chat.tools = read_tools(request["tools"], context);
-  read_chat_settings(request, chat);
+  offer(tools, chat);
+  read_chat_settings(request, context, chat);
   return chat;
 }
 
 void refuse_unsupported_features(const json::value& request, const parse_context& context) {
   refuse_unsupported(request,
                      {"conversation", "prompt", "top_logprobs", "context_management", "rid"});
-  refuse_structured_format(request["text"]["format"]);
   if (const auto truncation = request["truncation"];
       truncation.string_or("disabled") != "disabled") {
     truncation.refuse("is not supported: Troupe never shortens a prompt");
@@ -118,7 +132,9 @@ std::string repeated_settings(const json::value& request, const generate_request
       request[key].refuse("is too large: instructions, metadata and tools may come to 8 MiB");
     }
   }
-  out.key("text").raw(R"({"format":{"type":"text"}})").field("truncation", "disabled");
+  const auto format = request["text"]["format"];
+  out.key("text").begin_object().key("format").raw(format ? format.dump() : R"({"type":"text"})");
+  out.end_object().field("truncation", "disabled");
   return out.take();
 }
 
@@ -130,8 +146,12 @@ response_request read_request(const json::value& request, const std::string& str
                           .store = request["store"].boolean_or(true)};
   auto& call = parsed.call;
   auto& asked = call.prompts.emplace_back(
-      read_openai_sampling(request, chat_sampling_defaults(context), context));
-  auto chat = read_turn(request, context);
+      read_openai_sampling(request, chat_sampling_defaults(context), context, call));
+  std::size_t tool_bytes = 0;
+  parsed.tools =
+      std::make_shared<response_tools>(read_response_tools(request["tools"], context, tool_bytes));
+  parsed.own_tools = parsed.tools->size();
+  auto chat = read_turn(request, context, *parsed.tools, tool_bytes);
   if (const auto limit = request["max_output_tokens"]) {
     asked.stop.max_tokens = limit.integer();
   }
@@ -148,16 +168,33 @@ response_request read_request(const json::value& request, const std::string& str
 
   read_identity(request, call);
   call.ids = {random_id("resp_")};
-  call.field_names = {
-      {"prompt", "input"}, {"messages", "input"}, {"max_tokens", "max_output_tokens"}};
+  call.field_names.insert(
+      {{"prompt", "input"}, {"messages", "input"}, {"max_tokens", "max_output_tokens"}});
   const auto result = std::make_shared<response_result>();
-  call.reply = make_response_reply(
-      {call.ids.front(), stream_id, repeated_settings(request, asked, context), generates}, result);
+  call.reply =
+      make_response_reply({call.ids.front(), stream_id, repeated_settings(request, asked, context),
+                           generates, parsed.tools},
+                          result);
   parsed.result = result;
   return parsed;
 }
 
 }  // namespace
+
+void add_item(chat_message item, std::vector<chat_message>& messages) {
+  auto* last = messages.empty() ? nullptr : &messages.back();
+  const bool continues =
+      last != nullptr && last->role == "assistant" && item.role == "assistant" &&
+      (last->content.empty() || (item.content.empty() && item.reasoning.empty()) ||
+       (!last->tool_calls.empty() && item.reasoning.empty()));
+  if (!continues) {
+    messages.push_back(std::move(item));
+    return;
+  }
+  last->reasoning += item.reasoning;
+  last->content += item.content;
+  std::ranges::move(item.tool_calls, std::back_inserter(last->tool_calls));
+}
 
 response_request parse_response_request(std::string_view body, const parse_context& context) {
   const json::document document(body, context.options.requests.max_json_depth);

@@ -1,7 +1,11 @@
 // A response of /v1/responses: its items, and the events that announce them.
 
+#include <charconv>
 #include <utility>
 
+#include <fmt/core.h>
+
+#include "troupe/config/support/json_syntax.hpp"
 #include "troupe/server/dialects/openai/responses.hpp"
 
 namespace troupe::server {
@@ -16,15 +20,29 @@ struct item_kind {
 constexpr item_kind reasoning_item{"reasoning", "rs_", "reasoning_text"};
 constexpr item_kind message_item{"message", "msg_", "output_text"};
 constexpr item_kind call_item{"function_call", "fc_", "function_call_arguments"};
+constexpr item_kind custom_item{"custom_tool_call", "ctc_", "custom_tool_call_input"};
+constexpr item_kind search_item{"tool_search_call", "tsc_", ""};
+
+constexpr std::string_view response_prefix = "resp_";
 
 struct output_item {
   const item_kind* kind = nullptr;
   std::string id;
   std::string text;  ///< Of a call, its arguments.
   std::string call_id;
-  std::string name;
+  std::string name;                     ///< As the model wrote it.
+  const response_tool* tool = nullptr;  ///< Null unless it calls one that was offered.
   std::string_view status = "in_progress";
+
+  bool is_call() const { return !call_id.empty(); }
+  std::string_view tool_name() const { return tool != nullptr ? tool->name : name; }
 };
+
+/// An event has no line breaks, and in JSON they are only layout.
+std::string on_one_line(std::string json) {
+  std::erase_if(json, [](char byte) { return byte == '\n' || byte == '\r'; });
+  return json;
+}
 
 void write_part(json::writer& out, const output_item& item) {
   out.begin_object().field("type", item.kind->content).field("text", item.text);
@@ -34,11 +52,27 @@ void write_part(json::writer& out, const output_item& item) {
   out.end_object();
 }
 
+void write_call(json::writer& out, const output_item& item) {
+  out.field("call_id", item.call_id);
+  if (item.kind == &search_item) {
+    out.field("execution", "client")
+        .key("arguments")
+        .raw(json::is_object(item.text) ? on_one_line(item.text) : "{}");
+    return;
+  }
+  out.field("name", item.tool_name());
+  if (item.tool != nullptr && !item.tool->name_space.empty()) {
+    out.field("namespace", item.tool->name_space);
+  }
+  item.kind == &custom_item ? out.field("input", input_of_arguments(item.text))
+                            : out.field("arguments", item.text);
+}
+
 void write_item(json::writer& out, const output_item& item) {
   out.begin_object().field("id", item.id).field("type", item.kind->type);
   out.field("status", item.status);
-  if (item.kind == &call_item) {
-    out.field("call_id", item.call_id).field("name", item.name).field("arguments", item.text);
+  if (item.is_call()) {
+    write_call(out, item);
   } else {
     (item.kind == &message_item ? out.field("role", "assistant") : out.key("summary").raw("[]"));
     out.key("content").begin_array();
@@ -84,9 +118,9 @@ private:
   void absorb(const generation_delta& delta) {
     for (const auto& [kind, text, call] : parts_of(delta)) {
       if (call != nullptr && !call->id.empty()) {
-        open_item({.kind = &call_item, .call_id = call->id, .name = call->name});
+        open_call(*call);
       }
-      append(call != nullptr           ? call_item
+      append(call != nullptr           ? *items_.back().kind
              : kind == part_kind::text ? message_item
                                        : reasoning_item,
              text);
@@ -105,12 +139,26 @@ private:
       open_item({.kind = &kind});
     }
     items_.back().text += text;
-    emit(begin_content_event(".delta").field("delta", text));
+    if (&kind != &custom_item && &kind != &search_item) {  // Those are known only at their end.
+      emit(begin_content_event(".delta").field("delta", text));
+    }
+  }
+
+  void open_call(const tool_call_delta& call) {
+    const auto* tool = find_called(*description_.tools, call.name);
+    const auto kind = tool != nullptr ? tool->kind : tool_kind::function;
+    open_item({.kind = kind == tool_kind::custom   ? &custom_item
+                       : kind == tool_kind::search ? &search_item
+                                                   : &call_item,
+               .call_id = call.id,
+               .name = call.name,
+               .tool = tool});
   }
 
   void open_item(output_item item) {
     close_item("completed");
-    item.id = random_id(item.kind->id_prefix);
+    item.id = fmt::format("{}{}_{}", item.kind->id_prefix,
+                          description_.id.substr(response_prefix.size()), items_.size());
     items_.push_back(std::move(item));
     emit_item("response.output_item.added");
     emit_part("response.content_part.added");
@@ -122,9 +170,17 @@ private:
     }
     auto& item = items_.back();
     item.status = status;
-    auto& done = begin_content_event(".done");
-    emit(item.kind == &call_item ? done.field("name", item.name).field("arguments", item.text)
-                                 : done.field("text", item.text));
+    if (item.kind == &custom_item) {
+      const auto input = input_of_arguments(item.text);
+      emit(begin_content_event(".delta").field("delta", input));
+      emit(begin_content_event(".done").field("input", input));
+    } else if (item.kind == &call_item) {
+      emit(begin_content_event(".done")
+               .field("name", item.tool_name())
+               .field("arguments", item.text));
+    } else if (item.kind != &search_item) {
+      emit(begin_content_event(".done").field("text", item.text));
+    }
     emit_part("response.content_part.done");
     emit_item("response.output_item.done");
   }
@@ -149,10 +205,13 @@ private:
   chat_message as_message(const generation_end& end) {
     chat_message answer{.role = "assistant"};
     for (const auto& item : items_) {
-      if (item.kind == &call_item) {
-        answer.tool_calls.push_back({item.call_id, item.name, item.text});
+      auto& part = result_->items.emplace_back(chat_message{.role = "assistant"});
+      if (item.is_call()) {
+        answer.tool_calls.push_back(
+            part.tool_calls.emplace_back(tool_call{item.call_id, item.name, item.text}));
       } else {
         (item.kind == &message_item ? answer.content : answer.reasoning) += item.text;
+        (item.kind == &message_item ? part.content : part.reasoning) = item.text;
       }
     }
     // After a stop string the tokens say more than the client has seen, so the text is replayed.
@@ -212,7 +271,7 @@ private:
   json::writer& begin_item_event(std::string type) {
     auto& out = begin_event(std::move(type));
     out.field("item_id", items_.back().id).field("output_index", items_.size() - 1);
-    return items_.back().kind == &call_item ? out : out.field("content_index", 0);
+    return items_.back().is_call() ? out : out.field("content_index", 0);
   }
 
   json::writer& begin_content_event(std::string_view stage) {
@@ -236,7 +295,7 @@ private:
   }
 
   void emit_part(std::string type) {
-    if (items_.back().kind != &call_item) {
+    if (!items_.back().is_call()) {
       auto& out = begin_item_event(std::move(type));
       write_part(out.key("part"), items_.back());
       emit(out);
@@ -258,6 +317,15 @@ private:
 };
 
 }  // namespace
+
+item_place place_of(std::string_view item_id) {
+  const auto rest = item_id.substr(item_id.find('_') + 1);
+  const auto middle = rest.substr(0, rest.find('_'));
+  item_place place{fmt::format("{}{}", response_prefix, middle), std::string_view::npos};
+  std::from_chars(rest.data() + std::min(middle.size() + 1, rest.size()), rest.data() + rest.size(),
+                  place.index);
+  return place;
+}
 
 std::unique_ptr<reply> make_response_reply(response_description description,
                                            std::shared_ptr<response_result> result) {

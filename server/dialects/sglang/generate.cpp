@@ -183,8 +183,9 @@ private:
   std::size_t repeated_bytes_ = 0;
 };
 
-generate_request read_sampling_params(const json::value& fields, const parse_context& context) {
-  auto request = read_sampling(fields, {}, context);
+generate_request read_sampling_params(const json::value& fields, const parse_context& context,
+                                      generation_call& call) {
+  auto request = read_sampling(fields, {}, context, call);
   for (const auto* key : {"seed", "sampling_seed"}) {
     if (const auto seed = fields[key]) {
       request.sampling.seed = seed.bits();
@@ -243,7 +244,7 @@ generation_call parse_generate(std::string_view body, const parse_context& conte
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     const bool is_shared = index > 0 && parameters[index].path() == parameters.front().path();
     auto asked =
-        is_shared ? call.prompts.front() : read_sampling_params(parameters[index], context);
+        is_shared ? call.prompts.front() : read_sampling_params(parameters[index], context, call);
     if (index > 0 && asked.samples != call.prompts.front().samples) {
       parameters[index]["n"].refuse("must be the same for every prompt");
     }
@@ -258,7 +259,7 @@ generation_call parse_generate(std::string_view body, const parse_context& conte
     id = id.empty() ? random_id("") : id;
   }
   call.stream = request["stream"].boolean_or(false);
-  call.field_names = native_field_names(source.path());
+  call.field_names.merge(native_field_names(source.path()));
   call.reply = std::make_unique<generate_reply>(
       call,
       generate_reply::style{.is_list = batch.is_list || call.prompts.front().samples > 1,

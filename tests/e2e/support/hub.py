@@ -36,6 +36,7 @@ class Hub:
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
+        self.folders: set[str] = set()  # Any other name with a slash is listed as a file.
         self.commit = "a" * 40
         self.revision = "main"
         self.token: str | None = None  # If set, the model is gated.
@@ -58,6 +59,14 @@ class Hub:
         pointer = {"oid": "0" * 40, "lfs": content} if is_large(name) else {}
         return {"type": "file", "path": name, **content, **pointer}
 
+    def top_entry(self, name: str) -> dict[str, object]:
+        folder, slash, _ = name.partition("/")
+        return (
+            {"type": "directory", "path": folder}
+            if slash and folder in self.folders
+            else self.entry(name)
+        )
+
     def answer(self, request: Request) -> Reply:
         url = urlsplit(request.path)
         route, _, name = map(unquote, url.path.rpartition("/"))
@@ -67,11 +76,16 @@ class Hub:
             if name not in (self.revision, self.commit):
                 return 404, {"X-Error-Code": "RevisionNotFound"}, b""
             return 200, {}, json.dumps({"sha": self.commit}).encode()
+        if route == f"/api/models/{MODEL}/tree/{self.commit}":
+            inside = [each for each in self.files if each.startswith(f"{name}/")]
+            return 200, {}, json.dumps([*map(self.entry, inside)]).encode()
+        if route.startswith(f"/{MODEL}/resolve/{self.commit}/"):
+            return 200, {}, self.files[f"{route.rpartition('/')[2]}/{name}"]
         if route == f"/api/models/{MODEL}/tree":
             start = int(url.query.removeprefix("cursor=") or 0)
             end = start + PAGE_ENTRIES
             link = {"Link": f'<{self.url}{url.path}?cursor={end}>; rel="next"'}
-            page = [self.entry(each) for each in sorted(self.files)[start:end]]
+            page = [self.top_entry(each) for each in sorted(self.files)[start:end]]
             return 200, link if end < len(self.files) else {}, json.dumps(page).encode()
         if route == f"/{MODEL}/resolve/{self.commit}":
             if self.token and request.authorization != f"Bearer {self.token}":
