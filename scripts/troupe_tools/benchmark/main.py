@@ -14,7 +14,7 @@ from pathlib import Path
 from troupe_tools import DEMO_MODEL, ROOT
 from troupe_tools.benchmark import kernel_report, programs, report, traffic
 from troupe_tools.benchmark.plot import plot_decodes
-from troupe_tools.benchmark.workloads import Result, Workloads, decode_name
+from troupe_tools.benchmark.workloads import ENDLESS_SCHEMA, Result, Workloads, decode_name
 from troupe_tools.cli import positive, start_server
 from troupe_tools.client import Client, Json
 
@@ -43,6 +43,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--repeats", type=positive, default=5, help="first tokens to take the median of")
     add("--temperature", type=float, default=0.0)
     add("--top-p", type=float, default=1.0)
+    add("--schema", action="store_true", help="put a JSON schema on every request")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
     add("--plot", type=Path, metavar="FILE", help="draw the decodes' latency against throughput")
     args, server_flags = parser.parse_known_args()
@@ -74,6 +75,9 @@ def time_server(server: Client, args: argparse.Namespace, baseline: list[Json]) 
     preset = Path(info["model_path"]).name
     sampling = {"temperature": args.temperature, "top_p": args.top_p}
     setting = {key: info[key] for key in ("model_path", "device_name", "pool_bytes")} | sampling
+    setting["schema"] = args.schema
+    if args.schema:
+        sampling["json_schema"] = json.dumps(ENDLESS_SCHEMA)
     print(", ".join(f"{key} {value}" for key, value in setting.items()))
     print("Floors and targets are those of one H200.")
     print(report.HEADING, flush=True)

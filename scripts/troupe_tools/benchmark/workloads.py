@@ -14,6 +14,19 @@ from troupe_tools.client import Client, Json, generate_body
 SETTLING_STEPS = 6  # A batch's first steps record its CUDA graph.
 MOST_RAMP_STEPS = 2048  # What the first sequence may decode while the others are prefilled.
 MOST_CLIENT_CPU = 0.8
+# Random weights close a string only when they must, so the strings are short.
+RECORD = {
+    "name": {"type": "string", "maxLength": 60},
+    "born": {"type": "string", "format": "date"},
+    "role": {"enum": ["reader", "author", "editor"]},
+    "score": {"type": "number"},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 30}, "maxItems": 3},
+}
+ENDLESS_SCHEMA = {
+    "type": "array",
+    "items": {"type": "object", "properties": RECORD, "required": list(RECORD)},
+    "minItems": 1000,
+}
 
 
 @dataclass
@@ -47,7 +60,7 @@ def step_seconds(progress: list[tuple[float, int]], start: float, end: float) ->
 
 
 class Workloads:
-    def __init__(self, server: Client, vocabulary: int, sampling: dict[str, float]) -> None:
+    def __init__(self, server: Client, vocabulary: int, sampling: Json) -> None:
         self.server = server
         self.vocabulary = range(vocabulary)
         self.sampling = sampling
