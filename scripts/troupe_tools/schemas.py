@@ -63,7 +63,10 @@ def check(server: Client, schema: Json, fields: Json) -> Outcome:
         keyword = re.search(r"cannot be enforced: (a schema|\S+)", message)
         return Outcome(refusal=keyword[1] if keyword else message[:60])
     texts = [choice["text"] for choice in choices if choice["finish_reason"] == "stop"]
-    faults = [fault for text in texts if (fault := fault_in(text, schema))]
+    try:
+        faults = [fault for text in texts if (fault := fault_in(text, schema))]
+    except AttributeError:  # The package fails on an `id` that is no string, so it cannot judge.
+        return Outcome()
     return Outcome(finished=len(texts), faults=faults)
 
 

@@ -48,8 +48,9 @@ void check_grammar(std::string_view input) {
     wanted.answer = std::make_shared<output_grammar>(
         output_grammar{kind == "regex" ? grammar_kind::regex : grammar_kind::json_schema, text});
   }
-  const auto ebnf =
-      unless_refused([&] { return write_reply_ebnf(wanted, demo_tokenizer().markup()); });
+  const auto ebnf = unless_refused([&] {
+    return write_reply_ebnf(wanted, demo_tokenizer().markup(), demo_tokenizer().vocab_size());
+  });
   if (!ebnf || ebnf->answer.size() + ebnf->calls.size() > most_compiled_bytes) {
     return;
   }

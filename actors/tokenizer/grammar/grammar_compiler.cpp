@@ -7,6 +7,8 @@
 #include <xgrammar/xgrammar.h>
 
 #include "troupe/actors/tokenizer/grammar/reply_ebnf.hpp"
+#include "troupe/actors/tokenizer/grammar/string_limits.hpp"
+#include "troupe/actors/tokenizer/schema/json_syntax_rules.hpp"
 #include "troupe/config/support/utf8.hpp"
 
 // xgrammar's own would put a time and a source path into errors, and write to standard error.
@@ -29,15 +31,8 @@ void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
 namespace troupe::tokenizer {
 namespace {
 
-using mask_words = std::vector<std::uint32_t>;
-
 /// An error may quote all of a grammar.
 constexpr std::size_t max_error_bytes = 400;
-
-void set_allowed(mask_words& mask, token_id token, bool is_allowed) {
-  const auto bit = 1U << (token % 32);
-  mask[token / 32] = is_allowed ? mask[token / 32] | bit : mask[token / 32] & ~bit;
-}
 
 bool allows_any(const mask_words& mask) {
   return std::ranges::any_of(mask, [](std::uint32_t word) { return word != 0; });
@@ -51,7 +46,8 @@ xgrammar::TokenizerInfo describe(const model_tokenizer& model, marker_view view)
         entry.kind == token_kind::special || (entry.is_marker() && view == marker_view::sealed);
     spellings.push_back(is_sealed ? "\xFF" + entry.bytes : entry.bytes);  // UTF-8 has no such byte.
   }
-  return {spellings, xgrammar::VocabType::RAW, model.vocab_size(), model.stop_tokens()};
+  spellings.insert(spellings.end(), schema::length_flags, "\xFF");
+  return {spellings, xgrammar::VocabType::RAW, std::ssize(spellings), model.stop_tokens()};
 }
 
 xgrammar::Grammar read_notation(const output_grammar& answer,
@@ -68,8 +64,12 @@ xgrammar::Grammar read_notation(const output_grammar& answer,
 
 class matcher_guide final : public grammar_guide {
 public:
-  matcher_guide(const model_tokenizer& model, const xgrammar::CompiledGrammar& grammar)
-      : model_(model), grammar_(grammar) {}
+  matcher_guide(const model_tokenizer& model, const xgrammar::CompiledGrammar& grammar,
+                const string_limits& strings, std::vector<std::int64_t> flagged_limits)
+      : model_(model),
+        grammar_(grammar),
+        strings_(strings),
+        flagged_limits_(std::move(flagged_limits)) {}
 
   std::vector<next_mask> advance(const grammar_work& work) override {
     std::vector<next_mask> masks;
@@ -86,6 +86,7 @@ public:
       sample& moved = samples.at(id.value() - rules.id.value());
       for (const token_id token : tokens) {
         TROUPE_ENSURE(moved.matcher.AcceptToken(token));
+        moved.string.read(model_.words()[token].bytes);
         ++moved.generated;
       }
       masks.push_back(mask_for(moved, rules));
@@ -101,6 +102,7 @@ private:
     sequence_id id;
     xgrammar::GrammarMatcher matcher;
     std::int32_t generated = 0;
+    string_counter string;
   };
 
   struct request {
@@ -110,10 +112,16 @@ private:
 
   /// The grammar wins: nothing stops a reply that is not whole, and one that can only stop does.
   next_mask mask_for(sample& next, const guided_request& rules) const {
-    mask_words allowed(xgrammar::GetBitmaskSize(model_.vocab_size()));
+    const token_id size = model_.vocab_size();
+    mask_words allowed(xgrammar::GetBitmaskSize(size + schema::length_flags));
     auto words = std::ssize(allowed);
     DLTensor tensor{allowed.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words};
     next.matcher.FillNextTokenBitmask(&tensor);
+    strings_.restrict(allowed, flagged_limits_, next.string);
+    for (token_id flag = size; flag % 32 != 0; ++flag) {
+      set_allowed(allowed, flag, false);
+    }
+    allowed.resize(xgrammar::GetBitmaskSize(size));
     for (const token_id token : model_.stop_tokens()) {
       set_allowed(allowed, token, false);
     }
@@ -136,6 +144,8 @@ private:
 
   const model_tokenizer& model_;
   xgrammar::CompiledGrammar grammar_;
+  const string_limits& strings_;
+  std::vector<std::int64_t> flagged_limits_;
   std::map<request_id, request> requests_;
 };
 
@@ -148,6 +158,7 @@ marker_view view_for(const reply_grammar& wanted) {
 
 struct grammar_compiler::library {
   xgrammar::TokenizerInfo words;
+  string_limits strings;
   /// It works out the mask for a place in a grammar when a sequence first gets there. Doing that
   /// for all places ahead can take minutes. Grammars with a rule in common share its masks.
   xgrammar::GrammarCompiler compiler{words, /*max_threads=*/1, /*cache_enabled=*/true,
@@ -155,7 +166,8 @@ struct grammar_compiler::library {
 };
 
 grammar_compiler::grammar_compiler(const model_tokenizer& model, marker_view view)
-    : model_(model), library_(new library{describe(model, view)}) {
+    : model_(model),
+      library_(new library{describe(model, view), {model.words(), model.vocab_size()}}) {
   // The inside of a JSON string is the dearest place, and nearly every schema has it.
   const output_grammar any_string{.text = R"({"type": "string"})"};
   compile({std::make_shared<output_grammar>(any_string)})
@@ -167,7 +179,7 @@ grammar_compiler::~grammar_compiler() = default;
 
 std::unique_ptr<grammar_guide> grammar_compiler::compile(const reply_grammar& wanted) {
   using xgrammar::Grammar;
-  const auto ebnf = write_reply_ebnf(wanted, model_.markup());
+  const auto ebnf = write_reply_ebnf(wanted, model_.markup(), model_.vocab_size());
   try {
     std::vector<Grammar> bodies;
     if (view_for(wanted) == marker_view::spelled) {
@@ -182,7 +194,8 @@ std::unique_ptr<grammar_guide> grammar_compiler::compile(const reply_grammar& wa
     if (!ebnf.thinking.empty()) {
       whole = Grammar::Concat({Grammar::FromEBNF(ebnf.thinking), whole});
     }
-    auto guide = std::make_unique<matcher_guide>(model_, library_->compiler.CompileGrammar(whole));
+    auto guide = std::make_unique<matcher_guide>(model_, library_->compiler.CompileGrammar(whole),
+                                                 library_->strings, ebnf.flagged_limits);
     if (guide->advance({.started = {{}}, .ended = {{}}}).front().allowed.empty()) {
       throw std::runtime_error("no answer fits it");
     }

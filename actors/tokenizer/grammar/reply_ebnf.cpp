@@ -33,8 +33,8 @@ value read_json(const std::string& text) {
 
 class reply_writer {
 public:
-  reply_writer(const reply_grammar& wanted, const reply_markup& markup)
-      : wanted_(wanted), markup_(markup) {}
+  reply_writer(const reply_grammar& wanted, const reply_markup& markup, token_id first_flag)
+      : wanted_(wanted), markup_(markup), json_(rules_, first_flag) {}
 
   reply_ebnf write() {
     const auto* answer = wanted_.answer.get();
@@ -53,6 +53,7 @@ public:
     if (wanted_.thinking != reasoning_start::never && is_apart) {
       parts.thinking = rules_.to_ebnf(write_thinking());
     }
+    parts.flagged_limits = json_.flagged_limits();
     return parts;
   }
 
@@ -160,13 +161,14 @@ private:
   const reply_grammar& wanted_;
   const reply_markup& markup_;
   schema::rule_set rules_;
-  schema::json_syntax_rules json_{rules_};
+  schema::json_syntax_rules json_;
 };
 
 }  // namespace
 
-reply_ebnf write_reply_ebnf(const reply_grammar& wanted, const reply_markup& markup) {
-  return reply_writer(wanted, markup).write();
+reply_ebnf write_reply_ebnf(const reply_grammar& wanted, const reply_markup& markup,
+                            token_id first_flag) {
+  return reply_writer(wanted, markup, first_flag).write();
 }
 
 }  // namespace troupe::tokenizer

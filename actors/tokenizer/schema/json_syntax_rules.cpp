@@ -1,5 +1,6 @@
 #include "troupe/actors/tokenizer/schema/json_syntax_rules.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -20,8 +21,9 @@ constexpr std::int64_t most_open_digits = 24;
 
 }  // namespace
 
-json_syntax_rules::json_syntax_rules(rule_set& rules)
+json_syntax_rules::json_syntax_rules(rule_set& rules, token_id first_flag)
     : rules_(rules),
+      first_flag_(first_flag),
       space_(rules.add({{}, literal(" "), phrase(R"("\n" [ \t]{0,20})")})),
       unicode_escape_(rules.add(
           {phrase(R"(([0-9a-cA-CefEF] [0-9a-fA-F] | [dD] [0-7]) [0-9a-fA-F] [0-9a-fA-F])"),
@@ -63,8 +65,28 @@ rule json_syntax_rules::string(count_range length) {
   if (length.most == unbounded) {
     return rules_.add({quote + add_characters(rules_, length.least, spelling::json, string_rest_)});
   }
-  const rule body = add_characters(rules_, length.least, spelling::json, string_body_);
-  return rules_.add({quote + with_at_most(rules_, length.most, body) + quote});
+  const auto flag = std::ranges::find(flagged_limits_, length.most) - flagged_limits_.begin();
+  if (length.most < least_flagged || flag == length_flags - 1) {
+    const rule body = add_characters(rules_, length.least, spelling::json, string_body_);
+    return rules_.add({quote + with_at_most(rules_, length.most, body) + quote});
+  }
+  if (flag == std::ssize(flagged_limits_)) {
+    flagged_limits_.push_back(length.most);
+  }
+  const std::pair key(length.least, length.most);
+  if (!flagged_strings_.contains(key)) {
+    flagged_strings_[key] = flagged_string(length, first_flag_ + static_cast<token_id>(flag));
+  }
+  return flagged_strings_.at(key);
+}
+
+rule json_syntax_rules::flagged_string(count_range length, token_id flag) {
+  const auto flagged = token(flag) + string_rest_;  // The flag is never drawn.
+  const rule rest = rules_.add({literal("\""), flagged});
+  allow_any_characters(rest);
+  rules_.set_lookahead(rest, std::string(after_string));
+  const rule first = add_characters(rules_, length.least, spelling::json, rest, flagged);
+  return rules_.add({literal("\"") + first});
 }
 
 rule json_syntax_rules::string_other_than(std::span<const std::string_view> names) {

@@ -11,12 +11,20 @@
 
 namespace troupe::schema {
 
+/// A flag is an id past the vocabulary. A string admits one to show which limit its length has, and
+/// the caller does the counting. Lower or further limits are left to xgrammar, which is slow at it.
+inline constexpr token_id length_flags = 256;
+inline constexpr std::int64_t least_flagged = 8;
+
 /// White space and digits are bounded, since a model that is kept from what it wanted to write may
 /// go on with either for ever.
 class json_syntax_rules {
 public:
   /// `rules` outlives this.
-  explicit json_syntax_rules(rule_set& rules);
+  json_syntax_rules(rule_set& rules, token_id first_flag);
+
+  /// The limit that each flag stands for.
+  const std::vector<std::int64_t>& flagged_limits() const { return flagged_limits_; }
 
   rule any_value() const { return any_value_; }
   rule any_object() const { return any_object_; }
@@ -38,9 +46,13 @@ public:
 private:
   /// Lets `rest` be any character of a string, and then itself.
   void allow_any_characters(rule rest);
+  rule flagged_string(count_range length, token_id flag);
   rule digits(const std::string& pattern, std::int64_t most);
 
   rule_set& rules_;
+  token_id first_flag_;
+  std::vector<std::int64_t> flagged_limits_;
+  std::map<std::pair<std::int64_t, std::int64_t>, rule> flagged_strings_;
   rule space_;
   rule unicode_escape_;
   rule string_rest_;  ///< With the closing quote.

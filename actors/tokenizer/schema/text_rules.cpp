@@ -94,10 +94,11 @@ rule add_pattern(rule_set& rules, const automaton& pattern, count_range length, 
   return start;
 }
 
-rule add_characters(rule_set& rules, std::int64_t count, spelling style, rule rest) {
+rule add_characters(rule_set& rules, std::int64_t count, spelling style, rule rest,
+                    const std::optional<phrase>& way_out) {
   check_countable(count, max_counting_rules);
   for (; count > 0; --count) {
-    const rule earlier = rules.add();
+    const rule earlier = way_out ? rules.add({*way_out}) : rules.add();
     allow_characters(rules, earlier, character_set::all(), style, std::exchange(rest, earlier));
   }
   return rest;

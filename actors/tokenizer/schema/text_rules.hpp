@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "troupe/actors/tokenizer/schema/automaton.hpp"
 #include "troupe/actors/tokenizer/schema/rule_set.hpp"
@@ -27,8 +28,10 @@ void allow_characters(rule_set& rules, rule from, const character_set& character
 rule add_pattern(rule_set& rules, const automaton& pattern, count_range length, spelling style,
                  const phrase& ending);
 
-/// `count` characters, and then `rest`. Throws `regex_fault` if that takes too many rules.
-rule add_characters(rule_set& rules, std::int64_t count, spelling style, rule rest);
+/// `count` characters, and then `rest`. Throws `regex_fault` if that takes too many rules. A
+/// `way_out` may stand in place of each character and all that follows it.
+rule add_characters(rule_set& rules, std::int64_t count, spelling style, rule rest,
+                    const std::optional<phrase>& way_out = std::nullopt);
 
 /// Any characters in which `tag` does not occur. The tag is ASCII, and has its first character only
 /// once. Slower than `text_without`, which also admits bytes that are not UTF-8.

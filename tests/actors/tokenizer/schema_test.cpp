@@ -3,6 +3,7 @@
 #include <boost/test/unit_test.hpp>
 
 #include "grammar_walk.hpp"
+#include "troupe/actors/tokenizer/jinja/notation.hpp"
 
 namespace troupe::tokenizer::test {
 namespace {
@@ -49,6 +50,33 @@ BOOST_AUTO_TEST_CASE(a_string_with_a_length_has_escapes_and_no_control_character
                {R"("a")", R"("\n")", R"("abcde")", "\"a\tb\""});
   check_schema(R"({"type": "string", "maxLength": 524288})", {R"("one\ntwo \"2\"")"}, {});
   check_schema(R"({"type": "string", "maxLength": 0})", {R"("")"}, {R"("a")"});
+}
+
+BOOST_AUTO_TEST_CASE(each_string_has_its_own_limit_in_decoded_characters) {
+  check_schema(R"({"type": "string", "minLength": 2, "maxLength": 8})",
+               {R"("12345678")", R"("\n\"\\\t5678")", R"("1234567\ud83d\ude00")", R"("1234567你")"},
+               {R"("1")", R"("123456789")", R"("12345678\n")", R"("\"\"\"\"56789")"});
+  check_schema(R"({"prefixItems": [{"maxLength": 8}, {"maxLength": 9}, {"type": "string"}]})",
+               {R"(["12345678","123456789","\n1234567890"])"},
+               {R"(["123456789"])", R"(["","1234567890"])"});
+}
+
+BOOST_AUTO_TEST_CASE(no_random_string_passes_its_limit) {
+  grammar_walk walk(answer_of(grammar_kind::json_schema, R"({"type": "string", "maxLength": 9})"));
+  std::mt19937 random(1);
+  tokens favourites;
+  for (const auto* text : {"\\", "u", "d", "8", "c"}) {
+    favourites.push_back(encode(text).front());
+  }
+  std::int64_t longest = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    const auto reply = decode(walk.random_reply(random, favourites).value());
+    const auto text = jinja::from_json(reply, 0).value();
+    longest = std::max(longest, std::ranges::count_if(text.as_bytes(), [](char byte) {
+                         return (byte & 0xC0) != 0x80;
+                       }));
+  }
+  BOOST_TEST(longest == 9);
 }
 
 BOOST_AUTO_TEST_CASE(a_pattern_is_sought_in_the_decoded_string_within_its_length) {
