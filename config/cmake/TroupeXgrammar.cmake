@@ -35,13 +35,12 @@ endblock()
 block()
   set(root "${troupe_xgrammar_SOURCE_DIR}")
   file(GLOB sources "${root}/cpp/*.cc" "${root}/cpp/support/*.cc" "${root}/cpp/converter_ext/*.cc")
-  add_library(troupe_xgrammar STATIC ${sources})
+  add_library(troupe_xgrammar STATIC ${sources} "${CMAKE_CURRENT_LIST_DIR}/xgrammar_log.cpp")
   add_library(troupe::xgrammar ALIAS troupe_xgrammar)
   set_target_properties(troupe_xgrammar PROPERTIES EXPORT_NAME xgrammar EXPORT_COMPILE_COMMANDS OFF)
   foreach(folder include cpp 3rdparty/dlpack/include 3rdparty/picojson)
     target_include_directories(troupe_xgrammar SYSTEM PUBLIC "$<BUILD_INTERFACE:${root}/${folder}>")
   endforeach()
-  # actors/tokenizer/grammar/grammar_compiler.cpp defines the two functions that it then logs by.
   target_compile_definitions(troupe_xgrammar PUBLIC XGRAMMAR_LOG_CUSTOMIZE=1
                              XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
   # Without optimisation a mask takes ten times as long, so every build type has it.

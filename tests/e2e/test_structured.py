@@ -285,6 +285,20 @@ def test_a_stalled_grammar_delays_only_its_own_request(own_server):
     assert_clean(own_server)
 
 
+def test_a_grammar_that_is_busy_ends_with_its_last_request(own_server):
+    events = own_server.events(CHAT, sampled(regex=LONG_PATTERN * 8))
+    next(events)
+    _, stalled = grammar_processes(own_server)
+    os.kill(stalled, signal.SIGSTOP)
+    try:
+        assert_serves(own_server)
+        events.close()
+        assert_clean(own_server)
+    finally:
+        os.kill(stalled, signal.SIGCONT)
+    wait_until(lambda: not is_alive(stalled), "it is not kept")
+
+
 def test_a_grammar_is_compiled_once_for_each_salt_and_again_if_its_process_dies(own_server):
     for salt in ("a", "a", "b"):
         assert texts(own_server, regex="ok", cache_salt=salt) == ["ok"]

@@ -140,6 +140,13 @@ BOOST_AUTO_TEST_CASE(a_warmed_prefix_is_hit) {
   BOOST_TEST(user.ask<engine_stats>(get_stats{}).cache.hit_tokens == length - 1);
 }
 
+BOOST_AUTO_TEST_CASE(a_grammar_shapes_the_answer) {
+  auto request = question("4821");
+  request.grammar = std::make_shared<output_grammar>(
+      output_grammar{grammar_kind::regex, R"(Mira's code is \d{4}!)"});
+  BOOST_TEST(user.run(request).text == "Mira's code is 4821!");
+}
+
 BOOST_AUTO_TEST_CASE(a_closed_window_holds_output_back_and_loses_none) {
   auto request = endless();
   request.stop.max_tokens = 40;
