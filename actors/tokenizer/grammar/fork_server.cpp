@@ -114,7 +114,7 @@ void fork_server::start(char kind, local_socket link) {
 }
 
 void fork_server::fork_anew() {
-  auto [ours, theirs] = local_socket::make_pair(SOCK_SEQPACKET);
+  auto ends = local_socket::make_pair(SOCK_SEQPACKET);
   const pid_t child = fork();
   if (child < 0) {
     throw_errno();
@@ -124,7 +124,7 @@ void fork_server::fork_anew() {
     try {
       if (fork() == 0) {
         prctl(PR_SET_NAME, name_);
-        serve(std::move(theirs), prepare_);
+        serve(std::move(ends.second), prepare_);
       }
     } catch (...) {
       _exit(1);  // Nothing may unwind into the code that this process was copied from.
@@ -132,7 +132,7 @@ void fork_server::fork_anew() {
     _exit(0);
   }
   TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0));
-  requests_ = std::move(ours);
+  requests_ = std::move(ends.first);
 }
 
 }  // namespace troupe::tokenizer
