@@ -37,7 +37,9 @@ block()
   file(GLOB sources "${root}/cpp/*.cc" "${root}/cpp/support/*.cc" "${root}/cpp/converter_ext/*.cc")
   add_library(troupe_xgrammar STATIC ${sources} "${CMAKE_CURRENT_LIST_DIR}/xgrammar_log.cpp")
   add_library(troupe::xgrammar ALIAS troupe_xgrammar)
-  set_target_properties(troupe_xgrammar PROPERTIES EXPORT_NAME xgrammar EXPORT_COMPILE_COMMANDS OFF)
+  # It is written in C++17, and clang refuses it as C++20.
+  set_target_properties(troupe_xgrammar PROPERTIES EXPORT_NAME xgrammar CXX_STANDARD 17
+                                                   EXPORT_COMPILE_COMMANDS OFF)
   foreach(folder include cpp 3rdparty/dlpack/include 3rdparty/picojson)
     target_include_directories(troupe_xgrammar SYSTEM PUBLIC "$<BUILD_INTERFACE:${root}/${folder}>")
   endforeach()
