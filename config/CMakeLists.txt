@@ -1,4 +1,5 @@
 find_package(Utf8proc REQUIRED)
 
-troupe_add_module(config PUBLIC troupe::messages fmt::fmt simdjson::simdjson
+troupe_add_module(config SOURCES *.cpp families/*.cpp support/*.cpp
+                  PUBLIC troupe::messages fmt::fmt simdjson::simdjson
                   PRIVATE spdlog::spdlog Utf8proc::Utf8proc)
