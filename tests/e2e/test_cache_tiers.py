@@ -25,6 +25,7 @@ from troupe_tools.server import Server, StartError
 
 SMALL_POOL = ("--cache-memory", "4MiB", "--host-cache-memory", "128MiB", "--cpu-threads", 1)
 FIXTURE = Path(__file__).parent / "cache_dir_v1"
+FIXTURE_MODELS = ("demo", "harsh-falcon", "harsh-gpt-oss")  # Every kind of page and state.
 FIXTURE_KEY, FIXTURE_SALT = "the fixture's key", "the fixture's salt"
 FIXTURE_PROMPT = [(37 * position + 11) % 700 for position in range(71)]
 
@@ -276,13 +277,16 @@ def test_a_gpu_has_a_host_tier_by_default():
         assert server.await_ready().get("/server_info")["host_cache_memory"] == 512 << 20
 
 
-def test_the_first_format_still_opens(launch, serve, folder):
-    """The fixture never changes. It holds one entry for each back end."""
+@pytest.mark.parametrize("shape", FIXTURE_MODELS)
+def test_the_first_format_still_opens(launch, serve, harsh_model, folder, shape):
+    """Neither the fixture nor its models ever change. It holds an entry for each back end."""
     shutil.copytree(FIXTURE, folder)
-    server = Client(launch("--cache-dir", folder, "--api-key", FIXTURE_KEY).url, FIXTURE_KEY)
+    model = DEMO_MODEL if shape == "demo" else harsh_model(shape)
+    started = launch("--cache-dir", folder, "--api-key", FIXTURE_KEY, model=model)
+    server = Client(started.url, FIXTURE_KEY)
     options = {"cache_salt": FIXTURE_SALT, "return_logprob": True, "top_logprobs_num": 8}
     restored = server.generate(FIXTURE_PROMPT, 1, **options)["meta_info"]
-    cold = serve().generate(FIXTURE_PROMPT, 1, **options)["meta_info"]
+    cold = serve(model=model).generate(FIXTURE_PROMPT, 1, **options)["meta_info"]
     assert restored["cached_tokens_details"].get("storage") == 70, f"no entry for {DEVICE}"
     found, wanted = ([top[0] for top in m["output_top_logprobs"][0]] for m in (restored, cold))
     assert found == pytest.approx(wanted, abs=0.15)
@@ -295,7 +299,7 @@ def test_the_fixture_is_named_as_the_docs_say():
     tenant = sha(b"troupe tenant ", FIXTURE_KEY.encode()).hex().encode()
     salt = f"{len(FIXTURE_SALT)}:{FIXTURE_SALT}".encode()
     models = list((FIXTURE / "troupe-v1").iterdir())
-    assert len(models) == 2
+    assert len(models) == 2 * len(FIXTURE_MODELS)
     for model in models:
         sizes = struct.pack("<2Q", len(tenant), len(salt))
         root = sha(b"n", bytes.fromhex(model.name), sizes, tenant, salt)
