@@ -17,7 +17,7 @@ namespace {
 constexpr std::int64_t usual_chunk_bytes = std::int64_t{16} << 20;
 constexpr std::int64_t taking_threads = 2;
 constexpr std::chrono::milliseconds idle_after{250};
-constexpr int rest_while_busy = 19;  ///< Times the time that a chunk took to pin.
+constexpr int rest_while_busy = 79;  ///< Times the time that a chunk took to pin.
 constexpr std::chrono::seconds longest_rest{1};
 constexpr std::chrono::milliseconds rest_for_a_transfer{100};
 
@@ -140,14 +140,15 @@ void host_memory::pin_all(const std::stop_token& stop) {
     take(chunk);  // Or the driver would, under its lock.
     auto lock = pause_pinning();
     const auto start = clock::now();
-    pins_.push_back(stream_.pin(chunk));
-    const auto end = clock::now();
-    lock.unlock();
-    if (!pins_.back()) {
+    auto pin = stream_.pin(chunk);
+    if (!pin) {
       log::warning("the host tier is pinned for only {}, so some copies will be slower",
-                   format_byte_size((std::ssize(pins_) - 1) * chunk_bytes_));
+                   format_byte_size(std::ssize(pins_) * chunk_bytes_));
       return;
     }
+    pins_.push_back(std::move(pin));
+    const auto end = clock::now();
+    lock.unlock();
     if (busy_until_.load() > end - idle_after) {
       std::this_thread::sleep_for(
           std::min<clock::duration>(rest_while_busy * (end - start), longest_rest));

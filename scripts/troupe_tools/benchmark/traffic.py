@@ -32,7 +32,7 @@ def fresh_traffic(work: Workloads, requests: int, context: int) -> Result:
         ms=1e3 * seconds / count,
         experts_per_layer=after["experts_per_layer"],
         device_busy=(after["device_busy_us"] - before["device_busy_us"]) / 1e6 / seconds,
-        details={"checkpoints evicted": evicted},
+        details={"checkpoints evicted": evicted, "steps": after["steps"] - before["steps"]},
     )
 
 
