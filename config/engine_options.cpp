@@ -76,6 +76,7 @@ void validate(const engine_options& options) {
   check_range("watchdog-timeout", options.watchdog_timeout);
   check_range("max-restarts", options.max_restarts);
   check_range("restart-window", options.restart_window);
+  check_range("speculative-num-steps", options.speculative_num_steps.value_or(1));
   validate_ranks(options);
   validate_tiers(options);
 }

@@ -94,6 +94,11 @@ struct engine_options {
   /// Is told, in order, what the cache can hit. It runs on a step's path, so it must not block.
   std::function<void(std::vector<cache_event>)> on_cache_events;
 
+  bool disable_speculation = false;
+  draft_source speculative_algorithm = draft_source::automatic;
+  /// The drafts of each sequence that has any. Unset, each step takes those that pay.
+  std::optional<std::int32_t> speculative_num_steps;
+
   bool has_worker_processes() const { return tp_size > 1 || separate_worker || remote_workers > 0; }
   std::int32_t local_workers() const { return tp_size - remote_workers; }
   std::int32_t step_tokens() const { return chunked_prefill_size.value_or(gpu_step_tokens); }

@@ -69,6 +69,9 @@ model_config read_model_config(const std::filesystem::path& folder) {
   const json_file text(folder / "config.json", file.has("text_config") ? "text_config" : "");
   auto spec = family_of(config.model_type, file)(file, text);
   spec.tensors.quantization = read_quantization(folder, file, text);
+  if (spec.draft_head) {
+    spec.draft_head->layer.tensors.quantization = spec.tensors.quantization;
+  }
   config.spec = std::make_shared<model_spec>(std::move(spec));
   config.architectures =
       file.find<std::vector<std::string>>({"architectures"}).value_or(std::vector<std::string>{});

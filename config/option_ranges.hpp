@@ -5,7 +5,7 @@
 #include <limits>
 #include <string_view>
 
-#include "troupe/protocol/ids.hpp"
+#include "troupe/protocol/inner/drafts.hpp"
 
 namespace troupe {
 
@@ -26,6 +26,7 @@ inline constexpr option_range option_ranges[] = {
     {"max-stop-strings", 0},
     {"mla-prefix-chunk-size", page_tokens, 1 << 20},
     {"remote-workers", 0, 256},
+    {"speculative-num-steps", 1, max_drafts},
     {"tp-size", 1, 256},
     {"worker-port", 0, 65535},
 };

@@ -7,6 +7,8 @@
 #include <string>
 
 #include "troupe/kernels/dense.hpp"
+#include "troupe/kernels/draft_head.hpp"
+#include "troupe/kernels/drafts.hpp"
 #include "troupe/kernels/gqa.hpp"
 #include "troupe/kernels/kda.hpp"
 #include "troupe/kernels/mla.hpp"
@@ -27,6 +29,7 @@ struct step_limits {
   std::int32_t tokens = 0;
   std::int32_t sequences = 0;
   std::int32_t checkpoints = 0;
+  std::int32_t chain_tokens = 0;
 
   std::int32_t state_chunks() const {
     return tokens / state_chunk_tokens + sequences + checkpoints;
@@ -73,12 +76,15 @@ public:
   /// Later operations wait for all that `other`, which is `beside()` or its owner, has queued.
   virtual void await(backend& /*other*/) {}
 
+  /// Later operations may read all that earlier ones wrote at once, as folds do.
+  virtual void settle() {}
+
   virtual void begin_step() = 0;
   /// Calls `done`, on any thread but in step order, when all since `begin_step` has run.
   virtual void end_step(std::function<void(const step_outcome&)> done) = 0;
   /// Runs `operations`, or replays a recording of an earlier call with the same `shape`. Calls
-  /// with one shape must differ in nothing but the contents of device memory and, for sequences
-  /// of one token each, the host side of their tables.
+  /// with one shape must differ in nothing but the contents of device memory and the host side of
+  /// their tables, whose sequences must keep their numbers of tokens.
   virtual void run_recorded(std::int64_t shape, const std::function<void()>& operations) = 0;
 
   // Before the first step, a model names the shapes that it will use. No operation allocates.
@@ -102,8 +108,10 @@ public:
   virtual void activate(const activate_op& op) = 0;
   virtual void select_rows(const select_rows_op& op) = 0;
   virtual void kda_decode(const kda_decode_op& op) = 0;
+  virtual void kda_chains(const kda_chain_op& op) = 0;
   virtual void kda_prefill(const kda_prefill_op& op) = 0;
   virtual void ssm_decode(const ssm_op<decode_tables>& op) = 0;
+  virtual void ssm_chains(const ssm_op<chain_tables>& op) = 0;
   virtual void ssm_prefill(const ssm_op<prefill_tables>& op) = 0;
   virtual void ssm_measure(const ssm_gate_op& op) = 0;
   virtual void ssm_gate(const ssm_gate_op& op) = 0;
@@ -114,11 +122,15 @@ public:
   virtual void gqa_store(const gqa_store_op& op) = 0;
   virtual void gqa_attend(const gqa_attend_op& op) = 0;
   virtual void window_decode(const window_op<decode_tables>& op) = 0;
+  virtual void window_chains(const window_op<chain_tables>& op) = 0;
   virtual void window_prefill(const window_op<prefill_tables>& op) = 0;
   virtual void moe(const moe_op& op) = 0;
-  /// At most `step_limits::sequences` rows.
   virtual void sample(const sample_op& op) = 0;
   virtual void score(const score_op& op) = 0;
+  virtual void rewind(const rewind_op& op) = 0;
+  virtual void accept(const accept_op& op) = 0;
+  virtual void join_inputs(const join_inputs_op& op) = 0;
+  virtual void keep_outputs(const keep_outputs_op& op) = 0;
 
   // These are made of `linear` and `activate`, unless a back end has a quicker way.
   virtual void stacked_linear(const stacked_linear_op& op);

@@ -4,23 +4,16 @@
 #include <span>
 
 #include "troupe/kernels/activation.hpp"
+#include "troupe/kernels/seat.hpp"
 #include "troupe/kernels/weight_matrix.hpp"
-#include "troupe/protocol/inner/ids.hpp"
 
 namespace troupe::kernels {
-
-/// A row's token: given, or the last one that its seat sampled, which only the device knows yet.
-struct token_source {
-  bool from_seat = false;
-  token_id token = 0;
-  seat_id seat;
-};
 
 struct embed_op {
   matrix<float> out;            ///< [tokens, hidden]
   matrix<const bf16> table;     ///< [vocabulary, hidden]
   const token_source* sources;  ///< [tokens]
-  const token_id* seat_tokens;  ///< [seats]
+  const seat_state* seats;
   /// Of a table that is a shard. A token outside it gives a row of zeros.
   token_id first_token = 0;
   float scale = 1;
@@ -77,7 +70,7 @@ struct mlp_op {
 struct select_rows_op {
   matrix<bf16> out;
   matrix<const bf16> in;
-  const std::int32_t* rows;  ///< [out.rows]
+  const std::int32_t* rows;  ///< [out.rows], or null for the first rows.
 };
 
 /// `out[r][c] = random_weight(seed, first_index + r * index_stride + c) * deviation`, so that a

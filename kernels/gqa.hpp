@@ -51,6 +51,8 @@ struct gqa_scoring {
   float out_scale = 1;
   /// [heads], or null. A sink is one more score in each of its head's softmaxes, with a value of 0.
   const float* sinks = nullptr;
+  /// 1 hides position 0. Only for `gqa_attend` on sequences of one token.
+  std::int32_t first_key = 0;
 
   /// From a product of a query and a key to its score.
   float of_products(std::int32_t head_size) const {

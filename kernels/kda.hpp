@@ -78,6 +78,14 @@ struct kda_decode_op {
   const physical_state* states;  ///< [tokens], uploaded by the host.
 };
 
+struct kda_chain_op {
+  matrix<bf16> out;  ///< [tokens, width]
+  kda_inputs in;
+  kda_weights weights;
+  state_slots slots;
+  chain_tables tables;
+};
+
 /// Advances ragged sequences, which tile the rows in order.
 struct kda_prefill_op {
   matrix<bf16> out;  ///< [tokens, width]

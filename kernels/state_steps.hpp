@@ -2,6 +2,7 @@
 #pragma once
 
 #include "troupe/kernels/pool_view.hpp"
+#include "troupe/kernels/seat.hpp"
 
 namespace troupe::kernels {
 
@@ -36,6 +37,29 @@ struct prefill_tables {
   const std::int32_t* positions;  ///< [rows]
   mirrored<state_sequence> sequences;
   mirrored<state_chunk> chunks;
+};
+
+/// A sequence's next token and its drafts, at most `max_chain_tokens` in all.
+struct token_chain {
+  std::int32_t first_token;
+  std::int32_t tokens;
+  seat_id seat;
+  physical_state state;
+};
+
+/// Chains, which tile the rows in order. An operation runs twice on the same inputs. First it
+/// verifies: it gives every row's output, and only reads the states. Then it folds: it advances
+/// the states by the tokens that were accepted, and its `out` has no rows.
+/// The folds of several layers may run at once, so `backend::settle` must precede the first.
+struct chain_tables {
+  const std::int32_t* positions;  ///< [rows]
+  mirrored<token_chain> chains;
+  const seat_state* verdicts = nullptr;  ///< Set to fold.
+
+  constexpr bool folds() const { return verdicts != nullptr; }
+  TROUPE_HOST_DEVICE std::int32_t tokens_of(const token_chain& chain) const {
+    return chain.tokens - (folds() ? verdicts[chain.seat.value()].rejected : 0);
+  }
 };
 
 /// A layer's part of each state that holds its sequence's last `length` rows. Position p lies in
@@ -73,6 +97,14 @@ struct recent_rows {
         state(sequence.state),
         fresh(rows.row_range(sequence.first_token, sequence.tokens)),
         start(tables.positions[sequence.first_token]) {}
+
+  TROUPE_HOST_DEVICE recent_rows(const state_rings& all, matrix<const bf16> rows,
+                                 const chain_tables& tables, std::int32_t chain)
+      : rings(all),
+        state(tables.chains.device[chain].state),
+        fresh(rows.row_range(tables.chains.device[chain].first_token,
+                             tables.chains.device[chain].tokens)),
+        start(tables.positions[tables.chains.device[chain].first_token]) {}
 
   TROUPE_HOST_DEVICE const bf16* at(std::int32_t position) const {
     return position < start ? rings.row(state, position) : fresh.row(position - start);

@@ -81,6 +81,8 @@ struct mirrored {
 
   std::int32_t size() const { return static_cast<std::int32_t>(host.size()); }
   bool empty() const { return host.empty(); }
+  /// For the CPU, where an operation may have changed the table.
+  std::span<const T> on_device() const { return {device, host.size()}; }
 };
 
 }  // namespace troupe::kernels

@@ -112,6 +112,24 @@ struct cache_stats {
   tier_stats disk;
 };
 
+/// Totals since the start.
+struct speculation_stats {
+  std::int64_t chains = 0;  ///< One for each sequence in each step in which it had drafts.
+  std::int64_t drafted_tokens = 0;
+  std::int64_t accepted_tokens = 0;
+
+  /// The tokens that a chain yields on average, as SGLang counts them.
+  double accept_length() const { return chains > 0 ? 1 + share(accepted_tokens, chains) : 0; }
+  double accept_rate() const {
+    return drafted_tokens > 0 ? share(accepted_tokens, drafted_tokens) : 0;
+  }
+
+private:
+  static double share(std::int64_t part, std::int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(whole);
+  }
+};
+
 struct engine_stats {
   std::int32_t running = 0;
   std::int32_t queued = 0;
@@ -125,6 +143,7 @@ struct engine_stats {
   std::int64_t device_busy_us = 0;
   float experts_per_layer = 0;  ///< Distinct routed experts in the last step; 0 for a dense model.
   cache_stats cache;
+  speculation_stats speculation;
 };
 
 }  // namespace troupe

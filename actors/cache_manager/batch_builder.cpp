@@ -26,6 +26,7 @@ batch_builder::batch_builder(const engine_options& options, const pool_opened& p
       pool_bytes_(pool.pool_bytes),
       identity_(identity),
       max_sequence_tokens_(pool.max_sequence_tokens),
+      has_draft_head_(pool.worker.has_draft_head),
       totals_(earlier) {
   for (std::int32_t seat = std::min(options.max_running_requests, options.step_tokens()) - 1;
        seat >= 0; --seat) {
@@ -40,7 +41,8 @@ batch_builder::batch_builder(const engine_options& options, const pool_opened& p
 }
 
 built_step batch_builder::build(step_plan plan) {
-  pending_step step{.planned = {.step = plan.step}, .tokens_left = plan.token_budget};
+  pending_step step{.planned = {.step = plan.step, .has_draft_head = has_draft_head_},
+                    .tokens_left = plan.token_budget};
   for (const sampled_token& sampled : plan.sampled) {
     tracked_sequence& sequence = find(sampled.id);
     sequence.generated.push_back(sampled.token);

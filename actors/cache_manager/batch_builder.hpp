@@ -92,6 +92,7 @@ private:
   std::int64_t pool_bytes_;
   pool_identity identity_;
   std::int32_t max_sequence_tokens_;
+  bool has_draft_head_;
   std::unordered_map<sequence_id, tracked_sequence> sequences_;
   std::vector<tracked_sequence*> running_;
   std::vector<seat_id> free_seats_;

@@ -42,11 +42,11 @@ seat_setup tracked_sequence::set_up_seat() const {
                    .sampling = spec->sampling,
                    .output_logprobs = spec->logprobs.output,
                    .top_logprobs = spec->logprobs.top,
+                   .stop_tokens = spec->stop_tokens,
                    .prompt_tokens = prompt_tokens};
   setup.sampling.seed = seed;
   if (spec->min_tokens > 0) {
     setup.banned_until = prompt_tokens + std::min(spec->min_tokens, spec->max_tokens);
-    setup.banned_tokens = spec->stop_tokens;
   }
   if (setup.sampling.has_penalties()) {
     setup.history = copy(0, known());

@@ -43,7 +43,9 @@ worker_settings settings_of_rank(const engine_options& options, std::int32_t ran
           .ranks_on_host =
               rank < options.local_workers() ? options.local_workers() : options.remote_workers,
           .cache_dir = options.cache_dir,
-          .cache_dir_size = options.cache_dir_size};
+          .cache_dir_size = options.cache_dir_size,
+          .speculates = !options.disable_speculation,
+          .drafts = options.speculative_algorithm};
 }
 
 worker_site site_of_rank(const engine_options& options, std::int32_t rank) {

@@ -14,6 +14,14 @@ constexpr std::int64_t least_hidden_us = 1000;
 /// So that a sequence can work off one very slow mask.
 constexpr std::int64_t debt_ceiling_us = 10 * most_mask_debt_us;
 
+token_mask masks_for(const next_mask& next, std::span<const token_id> drafts) {
+  token_mask masks{next.id, next.allowed};
+  const auto end = std::ranges::mismatch(next.after_drafts, drafts, {}, &draft_mask::draft).in1;
+  std::ranges::transform(next.after_drafts.begin(), end, std::back_inserter(masks.after_drafts),
+                         &draft_mask::allowed);
+  return masks;
+}
+
 }  // namespace
 
 void scheduler::on_masks(next_masks arrived) {
@@ -38,8 +46,8 @@ void scheduler::on_patience_tick() {
     return;
   }
   std::vector<scheduled_sequence*> late;
-  for (const planned_span& draw : in_flight_.front().awaited_masks) {
-    if (lacks_mask(draw)) {
+  for (const masked_draw& draw : in_flight_.front().awaited_masks) {
+    if (lacks_mask(in_flight_.front(), draw)) {
       late.push_back(&find(draw.id));
     }
   }
@@ -56,15 +64,16 @@ void scheduler::on_patience_tick() {
 std::vector<step_masks> scheduler::take_masks() {
   std::vector<step_masks> complete;
   for (step_record& step : in_flight_) {
-    if (step.awaited_masks.empty() ||
-        std::ranges::any_of(step.awaited_masks, [&](auto& draw) { return lacks_mask(draw); })) {
+    if (step.awaited_masks.empty() || std::ranges::any_of(step.awaited_masks, [&](auto& draw) {
+          return lacks_mask(step, draw);
+        })) {
       continue;
     }
     auto& masks = complete.emplace_back(step_masks{.step = step.step}).masks;
-    for (const planned_span& draw : std::exchange(step.awaited_masks, {})) {
+    for (const masked_draw& draw : std::exchange(step.awaited_masks, {})) {
       // The sequence keeps its mask, since the workers may die before they have used it.
       const scheduled_sequence* reader = find_reader(draw.id);
-      masks.push_back(reader != nullptr ? token_mask{draw.id, reader->mask->allowed}
+      masks.push_back(reader != nullptr ? masks_for(*reader->mask, draw.drafts)
                                         : token_mask{.id = draw.id, .is_unread = true});
     }
   }
@@ -77,9 +86,11 @@ scheduled_sequence* scheduler::find_reader(sequence_id id) {
   return found != sequences_.end() && found->second.is_read() ? &found->second : nullptr;
 }
 
-bool scheduler::lacks_mask(const planned_span& draw) {
+/// A sequence's mask is for its oldest draw in flight.
+bool scheduler::lacks_mask(const step_record& step, const masked_draw& draw) {
   const scheduled_sequence* reader = find_reader(draw.id);
-  return reader != nullptr && (!reader->mask || reader->known() < draw.position + draw.length);
+  return reader != nullptr && (!reader->mask || (draw.is_decode && reader->steps_in_flight > 1 &&
+                                                 step.step > in_flight_.front().step));
 }
 
 }  // namespace troupe::scheduling

@@ -77,13 +77,15 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
   if (!has_reader) {
     return std::nullopt;
   }
-  const bool may_stop = !mask || mask->may_stop;
-  mask.reset();
+  const auto may_stop = [&](std::size_t draws) {
+    return !mask || (draws <= 1 ? mask->may_stop : mask->after_drafts.at(draws - 2).may_stop);
+  };
   std::size_t kept = 0;
   do {
     kept = std::min(kept + 1, output.tokens.size());
-    output.end = end_of(spec(), std::span(generated).first(before + kept), may_stop);
+    output.end = end_of(spec(), std::span(generated).first(before + kept), may_stop(kept));
   } while (!output.end && kept < output.tokens.size());
+  mask.reset();
   if (output.end) {
     output.tokens.resize(kept);
     output.scores.resize(std::min(kept, output.scores.size()));

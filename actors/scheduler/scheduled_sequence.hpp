@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "troupe/actors/scheduler/drafting/draft_state.hpp"
 #include "troupe/protocol/inner/grammar.hpp"
 #include "troupe/protocol/inner/plan.hpp"
 
@@ -61,6 +62,8 @@ struct scheduled_sequence {
   std::optional<next_mask> mask;  ///< For the token after those that are known.
   /// By how much its masks have lately taken longer than a step can hide.
   std::int64_t mask_debt_us = 0;
+
+  draft_state drafting;
 
   const sequence_spec& spec() const { return *request->spec; }
   tenant_account& tenant() const { return *request->tenant; }

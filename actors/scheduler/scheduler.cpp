@@ -11,7 +11,8 @@ scheduler::scheduler(const engine_options& options)
       max_running_(options.max_running_requests),
       seats_(std::min(options.max_running_requests, options.step_tokens())),
       max_queued_(options.max_queued_requests),
-      pacer_(options.step_tokens()) {}
+      pacer_(options.step_tokens()),
+      drafter_(options) {}
 
 void scheduler::submit(submit_sequences submitted) {
   // Those that the next step can start do not count as queued.
@@ -66,7 +67,9 @@ std::optional<step_plan> scheduler::next_plan() {
     worth_planning_ = true;
     next_retry_ = 0;
   }
-  if (worth_planning_ && std::ssize(in_flight_) < max_steps_in_flight) {
+  // A worker starts no pass while the one before lacks its masks, and those bring forced text.
+  const bool awaits_drafts = drafter_.is_on() && awaits_masks();
+  if (worth_planning_ && std::ssize(in_flight_) < max_steps_in_flight && !awaits_drafts) {
     claim_seat();
     add_candidates(plan);
     worth_planning_ = false;
@@ -84,6 +87,7 @@ std::optional<step_plan> scheduler::next_plan() {
 void scheduler::on_planned(step_planned planned) {
   TROUPE_ENSURE(plan_is_out_ && planned.step + 1 == next_step_);
   plan_is_out_ = false;
+  drafter_.set_has_head(planned.has_draft_head);
   for (const expected_hit& expected : planned.expected_hits) {
     if (scheduled_sequence& sequence = find(expected.id); queue_.dequeue(sequence)) {
       queue_.enqueue(sequence, expected.tokens);
@@ -178,6 +182,7 @@ void scheduler::send_back(scheduled_sequence& sequence) {
   sequence.phase = phase::arriving;
   sequence.planned = 0;
   sequence.steps_in_flight = 0;
+  sequence.drafting = {};
   arriving_.push_front(&sequence);
 }
 
@@ -246,16 +251,23 @@ std::vector<scheduled_sequence*> scheduler::choose_waiting() const {
   return chosen;
 }
 
-void scheduler::add_candidates(step_plan& plan) {
-  std::vector<scheduled_sequence*> prefilling;
-  plan.decodes.reserve(running_.size());
-  for (scheduled_sequence* sequence : running_) {
-    if (sequence->wants_decode()) {
-      plan.decodes.push_back({sequence->id});
-    } else if (sequence->wants_prefill()) {
-      prefilling.push_back(sequence);
-    }
+/// Drafts may take half of the tokens that the decodes leave, so that prompts go on too.
+void scheduler::add_decodes(step_plan& plan) {
+  std::vector<scheduled_sequence*> decoding;
+  std::ranges::copy_if(running_, std::back_inserter(decoding), &scheduled_sequence::wants_decode);
+  drafter_.choose(decoding, plan.step,
+                  (token_budget_ - static_cast<std::int32_t>(decoding.size())) / 2);
+  plan.decodes.reserve(decoding.size());
+  for (const scheduled_sequence* sequence : decoding) {
+    plan.decodes.push_back({sequence->id, sequence->drafting.drafts});
   }
+}
+
+void scheduler::add_candidates(step_plan& plan) {
+  add_decodes(plan);
+  std::vector<scheduled_sequence*> prefilling;
+  std::ranges::copy_if(running_, std::back_inserter(prefilling),
+                       &scheduled_sequence::wants_prefill);
   std::ranges::sort(prefilling, prefills_first);
   const auto waiting = choose_waiting();
   claimant_offered_ = claimant_ != nullptr && !waiting.empty();
@@ -276,6 +288,9 @@ void scheduler::add_candidates(step_plan& plan) {
 }
 
 void scheduler::forget(const scheduled_sequence& sequence) {
+  if (sequence.leaving == departure_reason::ended) {
+    drafter_.remember_reply(sequence);
+  }
   queue_.close(sequence);
   sequences_.erase(sequences_.find(sequence.id));
 }
@@ -330,11 +345,22 @@ void scheduler::record(step_planned planned) {
     scheduled_sequence& sequence = find(share.id);
     sequence.planned += share.length;
     ++sequence.steps_in_flight;
+    const bool is_decode = share.position >= sequence.prefill_tokens;
+    auto& drafts = sequence.drafting.drafts;
+    drafts.resize(
+        std::min<std::size_t>(drafts.size(), share.length - 1));  // Those that found room.
     if (const auto& spec = sequence.spec();
         spec.masked && spec.max_tokens > 0 && sequence.planned >= sequence.prefill_tokens) {
-      step.awaited_masks.push_back(share);
+      step.awaited_masks.push_back({share.id, is_decode, drafts});
     }
-    if (share.position < sequence.prefill_tokens) {
+    if (!drafts.empty() && drafts.front() == head_draft) {
+      step.drafted_by_head.push_back(share.id);
+      step.decodes.head_rounds = std::max(step.decodes.head_rounds, share.length - 1);
+    }
+    if (is_decode) {
+      ++step.decodes.sequences;
+      step.decodes.drafts += share.length - 1;
+    } else {
       step.prefill_work += share.length * token_work(share.position);
       totals_.prefill_tokens += share.length;
       queue_.charge_prefill(sequence, share.length);
@@ -342,6 +368,18 @@ void scheduler::record(step_planned planned) {
   }
   in_flight_.push_back(std::move(step));
   worth_planning_ = true;
+}
+
+void scheduler::count_drafts(const step_record& step, scheduled_sequence& sequence,
+                             std::int32_t drafted, std::int32_t accepted) {
+  unreported_.back().rejected_drafts = drafted - accepted;
+  sequence.planned -= drafted - accepted;
+  ++totals_.speculation.chains;
+  totals_.speculation.drafted_tokens += drafted;
+  totals_.speculation.accepted_tokens += accepted;
+  if (!sequence.has_ended() && std::ranges::count(step.drafted_by_head, sequence.id) > 0) {
+    drafter_.observe_head(sequence.drafting, drafted, accepted);
+  }
 }
 
 void scheduler::absorb(step_result result) {
@@ -367,11 +405,13 @@ void scheduler::absorb(step_result result) {
     for (std::int32_t position = known; position < sequence.known(); ++position) {
       unreported_.push_back({share.id, sequence.generated[position - sequence.prompt_tokens]});
     }
-    if (share.position >= sequence.prefill_tokens && sequence.known() > known) {
-      unreported_.back().rejected_drafts = share.length - (sequence.known() - known);
-      sequence.planned -= unreported_.back().rejected_drafts;
+    if (share.position >= sequence.prefill_tokens && share.length > 1 && sequence.known() > known) {
+      count_drafts(step, sequence, share.length - 1, sequence.known() - known - 1);
     }
     if (output) {
+      if (sequence.spec().masked && sequence.drafting.step > step.step) {
+        output->drafts = sequence.drafting.drafts;
+      }
       totals_.generated_tokens += std::ssize(output->tokens);
       output_.sequences.push_back(std::move(*output));
     }
@@ -382,6 +422,9 @@ void scheduler::absorb(step_result result) {
   }
   last_step_us_ = result.device_us;
   pacer_.observe(step.prefill_work, result.device_us);
+  if (step.prefill_work == 0) {
+    drafter_.observe_step(step.decodes, result.device_us);
+  }
   ++totals_.steps;
   totals_.device_busy_us += result.device_us;
   totals_.experts_per_layer = result.experts_per_layer;

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "troupe/actors/scheduler/drafting/drafter.hpp"
 #include "troupe/actors/scheduler/fair_queue.hpp"
 #include "troupe/actors/scheduler/prefill_pacer.hpp"
 #include "troupe/config/engine_options.hpp"
@@ -42,6 +43,8 @@ public:
 
   /// A sequence that waited for the host or the disk can go on.
   void on_tiers_ready();
+  /// With a flush of the cache: later drafts come from no earlier reply.
+  void forget_replies() { drafter_.forget_replies(); }
 
   /// Those of unknown sequences are ignored.
   void on_masks(next_masks arrived);
@@ -85,12 +88,20 @@ private:
   static constexpr std::int64_t lookahead = 64;
   static constexpr std::int64_t most_claims_a_tenant = 2;
 
+  struct masked_draw {
+    sequence_id id;
+    bool is_decode = false;
+    std::vector<token_id> drafts;
+  };
+
   /// What a step was given. Its result is read against this.
   struct step_record {
     std::uint64_t step = 0;
     std::vector<planned_span> spans;
     double prefill_work = 0;
-    std::vector<planned_span> awaited_masks;  ///< Its masked draws, until their masks are taken.
+    step_size decodes;
+    std::vector<sequence_id> drafted_by_head;
+    std::vector<masked_draw> awaited_masks;  ///< Until their masks are taken.
   };
 
   scheduled_sequence& find(sequence_id id);
@@ -108,6 +119,7 @@ private:
   void add_arrival(step_plan& plan, scheduled_sequence& sequence);
   void add_arrivals(step_plan& plan);
   std::vector<scheduled_sequence*> choose_waiting() const;
+  void add_decodes(step_plan& plan);
   void add_candidates(step_plan& plan);
 
   void preempt(scheduled_sequence& victim, scheduled_sequence* claimant);
@@ -119,12 +131,14 @@ private:
   scheduled_sequence* find_memory_victim(const scheduled_sequence& claimant);
 
   scheduled_sequence* find_reader(sequence_id id);
-  bool lacks_mask(const planned_span& draw);
+  bool lacks_mask(const step_record& step, const masked_draw& draw);
 
   void forget(const scheduled_sequence& sequence);
   void start(const admission& admitted);
   void handle_shortage(const step_planned& planned);
   void record(step_planned planned);
+  void count_drafts(const step_record& step, scheduled_sequence& sequence, std::int32_t drafted,
+                    std::int32_t accepted);
   void absorb(step_result result);
 
   std::int32_t token_budget_;
@@ -132,6 +146,7 @@ private:
   std::int64_t seats_;  ///< No more than a step has tokens, so that every sequence gets one.
   std::int64_t max_queued_;
   prefill_pacer pacer_;
+  drafter drafter_;
 
   std::unordered_map<sequence_id, scheduled_sequence> sequences_;
   std::deque<scheduled_sequence*> arriving_;

@@ -153,6 +153,7 @@ private:
           to_caf_error({errc::busy, "the cache cannot be flushed while requests run or wait"}));
       return;
     }
+    scheduler_.forget_replies();
     pass_on(flush_cache{}, asker);
   }
 

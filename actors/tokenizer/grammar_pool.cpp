@@ -94,10 +94,9 @@ void grammar_pool::start(guided_request request) {
   send(grammar);
 }
 
-void grammar_pool::add_step(request_id id, sequence_id sequence,
-                            const std::vector<token_id>& tokens) {
+void grammar_pool::add_step(request_id id, guided_step step) {
   if (const auto found = requests_.find(id); found != requests_.end()) {
-    found->second->unsent.steps.push_back({sequence, tokens});
+    found->second->unsent.steps.push_back(std::move(step));
     with_steps_.insert(found->second);
   }
 }

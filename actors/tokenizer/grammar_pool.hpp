@@ -44,7 +44,7 @@ public:
   /// After `ready`.
   void start(guided_request request);
   /// Is held until `send_steps`. A request that is not open is ignored, here and in `close`.
-  void add_step(request_id id, sequence_id sequence, const std::vector<token_id>& tokens);
+  void add_step(request_id id, guided_step step);
   void send_steps();
   void close(request_id id);
 

@@ -175,7 +175,8 @@ private:
     auto& [request, sink, promise, prompt, max_tokens, is_submitted] = entry.mapped();
     if (prompt.grammar) {
       const auto& stop = request.stop;
-      grammars_.start({id, request.samples, stop.tokens, stop.min_tokens, stop.ignore_eos});
+      grammars_.start({id, request.samples, stop.tokens, stop.min_tokens, stop.ignore_eos,
+                       !options_.disable_speculation});
     }
     generation_accepted accepted{id, static_cast<std::int32_t>(prompt.tokens.size())};
     if (request.echo_prompt) {
@@ -210,7 +211,7 @@ private:
     // The device waits for the next masks, so they are asked for before any text is made.
     for (const auto& output : step.sequences) {
       if (const auto entry = find_stream(output.id); entry != streams_.end() && !output.end) {
-        grammars_.add_step(entry->first, output.id, output.tokens);
+        grammars_.add_step(entry->first, {output.id, output.tokens, output.drafts});
       }
     }
     grammars_.send_steps();

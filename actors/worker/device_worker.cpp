@@ -1,7 +1,6 @@
 #include "troupe/actors/worker/device_worker.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "troupe/actors/worker/device_choice.hpp"
 #include "troupe/kernels/cpu/host_resources.hpp"
@@ -17,6 +16,21 @@ constexpr std::int64_t cpu_pool_divisor = 8;
 constexpr std::int64_t cpu_pool_limit_bytes = 2 * gibibyte;
 /// A prompt is scored in pieces of `step_limits::sequences` rows; fewer would waste the head.
 constexpr std::int32_t least_logit_rows = 64;
+
+kernels::step_limits limits_of(const worker_settings& settings) {
+  const auto chain_tokens = std::min({max_batch_chain_tokens, settings.chunked_prefill_size,
+                                      settings.max_running_requests * max_chain_tokens});
+  return {.tokens = settings.chunked_prefill_size,
+          .sequences = std::max(settings.max_running_requests, least_logit_rows),
+          .checkpoints = max_batch_checkpoints,
+          .chain_tokens = settings.speculates ? chain_tokens : 0};
+}
+
+attention_policy policy_of(const worker_settings& settings) {
+  return {.path = settings.mla_path,
+          .prefix_chunk_rows = std::min(settings.mla_prefix_chunk_size, settings.max_context),
+          .max_tokens = settings.chunked_prefill_size};
+}
 
 std::unique_ptr<kernels::backend> open_device(const worker_site& site,
                                               const worker_settings& settings,
@@ -44,34 +58,28 @@ device_worker::device_worker(const worker_site& site, const worker_settings& set
                              const model_config& config, const kernels::all_gather& exchange,
                              std::function<void()> wake_up)
     : settings_(settings),
-      geometry_(geometry_of(config, settings.shard.ranks)),
-      limits_{.tokens = settings.chunked_prefill_size,
-              .sequences = std::max(settings.max_running_requests, least_logit_rows),
-              .checkpoints = max_batch_checkpoints},
-      policy_{.path = settings.mla_path,
-              .prefix_chunk_rows = std::min(settings.mla_prefix_chunk_size, settings.max_context),
-              .max_tokens = limits_.tokens},
-      binding_(geometry_, {.tokens = limits_.tokens,
-                           .seats = settings.max_running_requests,
-                           .context = settings.max_context,
-                           .vocabulary = config.vocab_size}),
+      limits_(limits_of(settings)),
       wake_up_(std::move(wake_up)),
       disk_(open_disk(settings)),
       identity_(disk_ ? std::make_unique<model_identity>(site.model_path, settings) : nullptr),
       device_(open_device(site, settings, limits_)),
       ranks_(kernels::make_collective(*device_, settings.shard, exchange)),
-      setup_{*device_,
-             *ranks_,
-             settings.shard,
-             {site.model_path, settings.load_format, settings.show_progress, settings.quantization},
-             limits_,
-             policy_},
-      model_(std::make_unique<decoder>(config, setup_)),
-      sampler_(setup_, config.vocab_size, model_->head()),
-      tables_(*device_, step_tables::capacity(limits_, policy_, settings.max_context) +
-                            sampler::table_capacity(limits_)),
-      results_(*device_, sampler::result_capacity(limits_) +
-                             model_->expert_layers() * transfer_arena::alignment),
+      runner_(
+          config,
+          {*device_,
+           *ranks_,
+           settings.shard,
+           {site.model_path, settings.load_format, settings.show_progress, settings.quantization},
+           limits_,
+           policy_of(settings)},
+          settings),
+      geometry_(runner_.geometry()),
+      binding_(geometry_, {.tokens = limits_.tokens,
+                           .seats = settings.max_running_requests,
+                           .context = settings.max_context,
+                           .vocabulary = config.vocab_size,
+                           .chain_tokens = limits_.chain_tokens,
+                           .has_draft_head = runner_.has_draft_head()}),
       side_stream_(kernels::make_side_stream(*device_)) {
   if (const auto identity = std::move(identity_)) {
     disk_->model = identity->finish(geometry_, device_->is_gpu());
@@ -100,8 +108,9 @@ worker_report device_worker::report() {
                        .free_bytes = memory.free_bytes,
                        .device = device_->is_gpu() ? "cuda" : "cpu",
                        .device_name = device_->device_name(),
-                       .cost = model_->cost(),
-                       .host = measure_host(*side_stream_, settings_.ranks_on_host)};
+                       .cost = runner_.cost(),
+                       .host = measure_host(*side_stream_, settings_.ranks_on_host),
+                       .has_draft_head = runner_.has_draft_head()};
   if (!device_->is_gpu()) {
     report.suggested_bytes = std::min(memory.free_bytes / cpu_pool_divisor, cpu_pool_limit_bytes);
     return report;
@@ -112,7 +121,7 @@ worker_report device_worker::report() {
     const auto share =
         static_cast<std::int64_t>(*fraction * static_cast<double>(memory.total_bytes));
     report.suggested_bytes =
-        std::clamp<std::int64_t>(share - model_->weight_bytes(), 0, report.free_bytes);
+        std::clamp<std::int64_t>(share - runner_.weight_bytes(), 0, report.free_bytes);
   }
   return report;
 }
@@ -183,31 +192,9 @@ void device_worker::queue_pass(const batch& work) {
   if (in_flight_.size() == max_steps_in_flight) {
     finish_oldest();
   }
-  const auto layout = lay_out(work.sequences, policy_);
-  const auto expert_layers = layout.rows > 0 ? model_->expert_layers() : 0;
-
   device_->begin_step();
   queue_transfers(work);
-  for (const auto& setup : work.seats) {
-    sampler_.set_up(setup);
-  }
-  // What a graph reads or writes comes first in both arenas, where its address does not vary.
-  tables_.begin_step();
-  results_.begin_step();
-  const step_tables tables(layout, tables_);
-  const auto distinct_experts = results_.take<std::int32_t>(expert_layers);
-  auto sampling = sampler_.prepare(work, layout, tables_, results_);
-  if (layout.rows > 0) {
-    tables_.upload();
-    const auto pass = [&] {
-      model_->forward({tables, *pool_, sampler_.seat_tokens(), distinct_experts.device});
-    };
-    // A graph for each exact size, since rows of padding could touch a live state.
-    tables.rows == tables.decode_rows ? device_->run_recorded(tables.rows, pass) : pass();
-    sampler_.compute(sampling, model_->hidden(layout.rows));
-  }
-  undrawn_ = {work.identity.epoch, work.step, std::move(sampling),
-              std::span(distinct_experts.host, expert_layers)};
+  undrawn_ = {work.identity.epoch, work.step, runner_.queue_pass(work, pool_.value())};
 }
 
 /// Goes on with the waiting batches, until one lacks its masks.
@@ -215,12 +202,12 @@ void device_worker::queue_draws(bool for_any_token) {
   while (undrawn_) {
     const std::pair key(undrawn_->epoch, undrawn_->step);
     const auto masks = masks_.find(key);
-    if (masks == masks_.end() && !undrawn_->sampling.masked.empty() && !for_any_token) {
+    if (masks == masks_.end() && !undrawn_->queued.sampling.masked.empty() && !for_any_token) {
       return;
     }
-    sampler_.draw(undrawn_->sampling, masks == masks_.end() ? nullptr : &masks->second);
+    runner_.queue_draws(undrawn_->queued, pool_.value(),
+                        masks == masks_.end() ? nullptr : &masks->second);
     masks_.erase(masks_.begin(), masks_.upper_bound(key));
-    results_.download();
 
     auto outcome = std::make_shared<std::promise<kernels::step_outcome>>();
     undrawn_->outcome = outcome->get_future();
@@ -255,13 +242,10 @@ void device_worker::finish_oldest() {
   if (outcome.error) {
     throw failure(outcome.error->code, outcome.error->message);
   }
-  const auto& experts = step.distinct_experts;
-  const auto visited = std::accumulate(experts.begin(), experts.end(), 0.0F);
-  finished_.push_back(
-      {.step = step.step,
-       .sequences = step.sampling.read(),
-       .device_us = outcome.device_us,
-       .experts_per_layer = experts.empty() ? 0 : visited / static_cast<float>(experts.size())});
+  finished_.push_back({.step = step.step,
+                       .sequences = step.queued.sampling.read(),
+                       .device_us = outcome.device_us,
+                       .experts_per_layer = step.queued.experts_per_layer()});
 }
 
 }  // namespace troupe::worker

@@ -6,9 +6,8 @@
 #include <future>
 #include <map>
 
-#include "troupe/actors/worker/decoder/decoder.hpp"
 #include "troupe/actors/worker/pool_binding.hpp"
-#include "troupe/actors/worker/sampler.hpp"
+#include "troupe/actors/worker/step_runner.hpp"
 #include "troupe/actors/worker/tiers/model_identity.hpp"
 #include "troupe/actors/worker/tiers/tier_worker.hpp"
 #include "troupe/config/worker_site.hpp"
@@ -47,8 +46,7 @@ private:
   struct step_in_flight {
     std::uint32_t epoch;
     std::uint64_t step;
-    sampling_step sampling;
-    std::span<const std::int32_t> distinct_experts;
+    queued_step queued;
     std::future<kernels::step_outcome> outcome;
   };
 
@@ -58,10 +56,7 @@ private:
   void finish_oldest();
 
   worker_settings settings_;
-  cache_geometry geometry_;
   kernels::step_limits limits_;
-  attention_policy policy_;
-  pool_binding binding_;
   std::function<void()> wake_up_;
   std::optional<disk_site> disk_;
   std::unique_ptr<model_identity>
@@ -69,11 +64,9 @@ private:
 
   std::unique_ptr<kernels::backend> device_;  // Outlives the memory below.
   std::unique_ptr<kernels::collective> ranks_;
-  model_setup setup_;
-  std::unique_ptr<decoder> model_;
-  sampler sampler_;
-  transfer_arena tables_;
-  transfer_arena results_;
+  step_runner runner_;
+  cache_geometry geometry_;
+  pool_binding binding_;
   std::optional<pool_memory> pool_;
   std::unique_ptr<kernels::side_stream> side_stream_;
   std::optional<tier_worker> tiers_;

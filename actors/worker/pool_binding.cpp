@@ -39,14 +39,16 @@ void pool_binding::admit(const batch& work) {
     check(setup);
   }
   std::int64_t tokens = 0;
+  std::int64_t chain_tokens = 0;
   std::int64_t checkpoints = 0;
   for (const auto& sequence : work.sequences) {
     check(sequence);
     tokens += sequence.length();
+    chain_tokens += sequence.drafts.empty() ? 0 : sequence.length();
     checkpoints += std::ssize(sequence.checkpoints);
   }
   require(tokens <= bounds_.tokens && std::ssize(work.sequences) <= bounds_.seats &&
-              checkpoints <= max_batch_checkpoints,
+              chain_tokens <= bounds_.chain_tokens && checkpoints <= max_batch_checkpoints,
           "a batch above its limits");
   ++next_serial_;
 }
@@ -98,7 +100,7 @@ void pool_binding::check(const seat_setup& setup) const {
   for (const auto& bias : setup.sampling.logit_biases) {
     check_token(bias.token);
   }
-  for (const auto* tokens : {&setup.banned_tokens, &setup.history}) {
+  for (const auto* tokens : {&setup.stop_tokens, &setup.history}) {
     for (const token_id token : *tokens) {
       check_token(token);
     }
@@ -107,7 +109,7 @@ void pool_binding::check(const seat_setup& setup) const {
 
 void pool_binding::check(const batch_sequence& sequence) const {
   check_seat(sequence.seat);
-  require(sequence.drafts.empty(), "drafts");
+  check_drafts(sequence);
   require(sequence.position >= 0 && sequence.position <= bounds_.context - sequence.length(),
           "a sequence beyond the context length");
   require(std::ssize(sequence.pages) >= pages_for(sequence.end()), "a sequence short of pages");
@@ -134,6 +136,21 @@ void pool_binding::check(const batch_sequence& sequence) const {
     for (const token_id token : *tokens) {
       check_token(token);
     }
+  }
+}
+
+void pool_binding::check_drafts(const batch_sequence& sequence) const {
+  const auto& drafts = sequence.drafts;
+  if (sequence.tokens.empty() || !drafts.empty()) {
+    require(sequence.tokens.size() <= 1 && std::ssize(drafts) <= max_drafts && sequence.sample &&
+                sequence.checkpoints.empty(),
+            "drafts or a seat's token outside a decode");
+  }
+  const bool are_guessed = !drafts.empty() && drafts.front() == head_draft;
+  for (const token_id draft : drafts) {
+    are_guessed
+        ? require(draft == head_draft && bounds_.has_draft_head, "drafts that it cannot make")
+        : check_token(draft);
   }
 }
 

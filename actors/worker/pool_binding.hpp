@@ -12,6 +12,8 @@ struct batch_bounds {
   std::int32_t seats = 0;
   std::int32_t context = 0;
   std::int32_t vocabulary = 0;
+  std::int32_t chain_tokens = 0;
+  bool has_draft_head = false;
 };
 
 /// Decides which batches a worker runs: those of one translator, in order, that stay inside the
@@ -33,6 +35,7 @@ private:
   void check(const host_copy& copy) const;
   void check(const seat_setup& setup) const;
   void check(const batch_sequence& sequence) const;
+  void check_drafts(const batch_sequence& sequence) const;
   void check_seat(seat_id seat) const;
   void check_token(token_id token) const;
 

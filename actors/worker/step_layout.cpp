@@ -21,6 +21,10 @@ bool is_decode(const batch_sequence& sequence) {
   return sequence.length() == 1 && sequence.checkpoints.empty();
 }
 
+bool is_prefill(const batch_sequence& sequence) {
+  return !is_decode(sequence) && sequence.drafts.empty();
+}
+
 /// Appends the sequence's rows and pages, and returns how it attends from the range at `origin`.
 kernels::paged_sequence add_rows(step_layout& layout, const batch_sequence& sequence,
                                  std::int32_t origin) {
@@ -33,6 +37,10 @@ kernels::paged_sequence add_rows(step_layout& layout, const batch_sequence& sequ
   }
   for (const token_id token : sequence.tokens) {
     layout.sources.push_back({.token = token});
+  }
+  for (std::int32_t ahead = 1; ahead <= count(sequence.drafts); ++ahead) {
+    const token_id draft = sequence.drafts[ahead - 1];
+    layout.sources.push_back({draft == head_draft, draft, sequence.seat, ahead});
   }
   for (auto position = sequence.position; position < sequence.end(); ++position) {
     layout.positions.push_back(position);
@@ -134,8 +142,11 @@ step_layout lay_out(const std::vector<batch_sequence>& sequences, const attentio
     layout.first_rows[index] = layout.rows;
     if (sequence.state && is_decode(sequence)) {
       layout.decode_states.push_back(*sequence.state);
+    } else if (sequence.state && is_prefill(sequence)) {
+      add_state_chunks(layout, sequence, *sequence.state, layout.rows - origin);
     } else if (sequence.state) {
-      add_state_chunks(layout, sequence, *sequence.state, layout.rows - layout.decode_rows);
+      layout.state_chains.push_back(
+          {layout.rows - origin, sequence.length(), sequence.seat, *sequence.state});
     }
     return add_rows(layout, sequence, origin);
   };
@@ -148,8 +159,15 @@ step_layout lay_out(const std::vector<batch_sequence>& sequences, const attentio
   layout.decode_rows = layout.rows;
 
   for (std::size_t index = 0; index < sequences.size(); ++index) {
-    if (!is_decode(sequences[index]) && is_absorbed(sequences[index])) {
-      layout.absorbed_attention.push_back(place(index, layout.decode_rows));
+    if (!sequences[index].drafts.empty()) {
+      layout.chain_attention.push_back(place(index, layout.decode_rows));
+    }
+  }
+  layout.chained_rows = layout.rows;
+
+  for (std::size_t index = 0; index < sequences.size(); ++index) {
+    if (is_prefill(sequences[index]) && is_absorbed(sequences[index])) {
+      layout.absorbed_attention.push_back(place(index, layout.chained_rows));
     }
   }
   layout.absorbed_rows = layout.rows;
@@ -157,9 +175,9 @@ step_layout lay_out(const std::vector<batch_sequence>& sequences, const attentio
 
   std::vector<std::deque<context_block>> blocks;
   for (std::size_t index = 0; index < sequences.size(); ++index) {
-    if (!is_decode(sequences[index]) && !is_absorbed(sequences[index])) {
-      auto placed = layout.prefill_attention.emplace_back(place(index, layout.decode_rows));
-      placed.first_token -= layout.absorbed_rows - layout.decode_rows;
+    if (is_prefill(sequences[index]) && !is_absorbed(sequences[index])) {
+      auto placed = layout.prefill_attention.emplace_back(place(index, layout.chained_rows));
+      placed.first_token -= layout.absorbed_rows - layout.chained_rows;
       blocks.push_back(cut_context(placed, policy));
     }
   }

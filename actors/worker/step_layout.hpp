@@ -23,16 +23,19 @@ struct attention_policy {
   mla_path choose(std::int32_t prefix, std::int32_t tokens) const;
 };
 
-/// The rows of a step come in three runs, so that each kernel gets one range:
+/// The rows of a step come in four runs, so that each kernel gets one range:
 ///
-///   [0, decode_rows)               one token of a sequence   kda_decode    mla_absorbed
-///   [decode_rows, absorbed_rows)   short prefills            kda_prefill   mla_absorbed
-///   [absorbed_rows, rows)          other prefills            kda_prefill   mla_expanded
+///   [0, decode_rows)                one token of a sequence   kda_decode    mla_absorbed
+///   [decode_rows, chained_rows)     a token and its drafts    kda_chains    mla_absorbed
+///   [chained_rows, absorbed_rows)   short prefills            kda_prefill   mla_absorbed
+///   [absorbed_rows, rows)           other prefills            kda_prefill   mla_expanded
 ///
-/// Every other kernel with a state or pages gets the first run, and then the other two together.
+/// Every other kernel with a state or pages gets the last two runs together. Within a run,
+/// sequences keep the batch's order.
 /// A table's `first_token` counts from the start of the range that its kernel gets.
 struct step_layout {
   std::int32_t decode_rows = 0;
+  std::int32_t chained_rows = 0;
   std::int32_t absorbed_rows = 0;
   std::int32_t rows = 0;
   std::vector<std::int32_t> first_rows;  ///< Of each sequence, in the batch's order.
@@ -43,10 +46,12 @@ struct step_layout {
   std::vector<physical_page> pages;
 
   std::vector<physical_state> decode_states;
+  std::vector<kernels::token_chain> state_chains;
   std::vector<kernels::state_sequence> state_sequences;
   std::vector<kernels::state_chunk> state_chunks;
 
   std::vector<kernels::paged_sequence> decode_attention;
+  std::vector<kernels::paged_sequence> chain_attention;
   std::vector<kernels::paged_sequence> prefill_attention;
   std::vector<kernels::paged_sequence> absorbed_attention;
   /// Each round fits the workspace, and has at most one block of a sequence.

@@ -7,11 +7,13 @@ namespace troupe::worker {
 
 /// A `step_layout` as the device sees it.
 ///
-/// The members are placed in this order. Those up to `pages` have a size that follows from the
-/// number of decode rows, so all decode steps of one size find their tables at the same addresses.
+/// The members are placed in this order. Those up to `pages` have sizes that follow from the
+/// numbers of decodes, chains and rows, so all such steps of one shape find them at the same
+/// addresses.
 struct step_tables {
   step_tables(const step_layout& layout, transfer_arena& arena)
       : decode_rows(layout.decode_rows),
+        chained_rows(layout.chained_rows),
         absorbed_rows(layout.absorbed_rows),
         rows(layout.rows),
         sources(arena.put(layout.sources).device),
@@ -19,6 +21,8 @@ struct step_tables {
         slots(arena.put(layout.slots).device),
         decode_states(arena.put(layout.decode_states).device),
         decode_attention(arena.put(layout.decode_attention)),
+        state_chains(arena.put(layout.state_chains)),
+        chain_attention(arena.put(layout.chain_attention)),
         pages(arena.put(layout.pages).device),
         state_sequences(arena.put(layout.state_sequences)),
         state_chunks(arena.put(layout.state_chunks)),
@@ -29,9 +33,28 @@ struct step_tables {
     }
   }
 
+  std::int32_t chain_rows() const { return chained_rows - decode_rows; }
+
+  // The runs of something that has all of the step's rows.
+  template <class Rows>
+  Rows of_decodes(const Rows& all) const {
+    return all.row_range(0, decode_rows);
+  }
+  template <class Rows>
+  Rows of_chains(const Rows& all) const {
+    return all.row_range(decode_rows, chain_rows());
+  }
+  template <class Rows>
+  Rows of_prefills(const Rows& all) const {
+    return all.row_range(chained_rows, rows - chained_rows);
+  }
+
   kernels::decode_tables for_decode() const { return {positions, decode_states}; }
+  kernels::chain_tables for_chains(const kernels::seat_state* verdicts = nullptr) const {
+    return {positions + decode_rows, state_chains, verdicts};
+  }
   kernels::prefill_tables for_prefill() const {
-    return {positions + decode_rows, state_sequences, state_chunks};
+    return {positions + chained_rows, state_sequences, state_chunks};
   }
 
   /// The most that one step's tables take of an arena.
@@ -46,10 +69,11 @@ struct step_tables {
         limits.tokens *
             (sizeof(kernels::token_source) + sizeof(std::int32_t) + sizeof(kernels::row_slot)) +
         limits.sequences * each_sequence + limits.state_chunks() * sizeof(kernels::state_chunk) +
-        10 * padding);
+        12 * padding);
   }
 
   std::int32_t decode_rows;
+  std::int32_t chained_rows;
   std::int32_t absorbed_rows;
   std::int32_t rows;
   const kernels::token_source* sources;
@@ -57,6 +81,8 @@ struct step_tables {
   const kernels::row_slot* slots;
   const physical_state* decode_states;
   kernels::mirrored<kernels::paged_sequence> decode_attention;
+  kernels::mirrored<kernels::token_chain> state_chains;
+  kernels::mirrored<kernels::paged_sequence> chain_attention;
   const physical_page* pages;
   kernels::mirrored<kernels::state_sequence> state_sequences;
   kernels::mirrored<kernels::state_chunk> state_chunks;

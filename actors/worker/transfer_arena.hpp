@@ -49,6 +49,13 @@ public:
     return {{place.host, values.size()}, place.device};
   }
 
+  /// For an operation that changes a table of this arena on the device.
+  template <class T>
+  T* writable(const T* on_device) const {
+    return reinterpret_cast<T*>(on_device_.get() +
+                                (reinterpret_cast<const std::byte*>(on_device) - on_device_.get()));
+  }
+
   void upload() { device_.upload(on_device_.get(), host(), used_); }
   void download() { device_.download(host(), on_device_.get(), used_); }
 

@@ -152,6 +152,23 @@ model_spec model_builder::finish() {
   return std::move(spec_);
 }
 
+model_builder model_builder::for_draft_head(std::string prefix) const {
+  model_builder head = *this;
+  head.style_.prefix = std::move(prefix);
+  head.spec_.body.clear();
+  head.spec_.tensors = {.unused_prefixes = {""}};
+  return head;
+}
+
+draft_head_spec model_builder::finish_draft_head() {
+  const auto& prefix = style_.prefix;
+  spec_.final_norm = norm(prefix + style_.final_norm);
+  const auto embedding_norm = norm(prefix + "pre_fc_norm_embedding");
+  const auto output_norm = norm(prefix + "pre_fc_norm_hidden");
+  const auto join = matrix({linear_tensor(prefix + "fc", {spec_.hidden}, {2 * spec_.hidden})});
+  return {std::move(spec_), embedding_norm, output_norm, join};
+}
+
 tensor_part linear_tensor(const std::string& module, tensor_axis rows, tensor_axis columns,
                           float gain) {
   return {.name = module + ".weight",

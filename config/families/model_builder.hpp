@@ -74,6 +74,10 @@ public:
   void add(const sublayer& layer) { spec_.body.push_back(layer); }
   model_spec finish();
 
+  /// A builder with these habits but no tensors yet, for layers whose names start with `prefix`.
+  model_builder for_draft_head(std::string prefix) const;
+  draft_head_spec finish_draft_head();
+
 private:
   const json_file& text_;
   family_style style_;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <limits>
+#include <memory>
 #include <optional>
 #include <variant>
 
@@ -26,6 +27,7 @@ struct gqa_block {
   std::int32_t window = 0;  ///< The tokens that one sees, if not all (kernels/window.hpp).
   float score_scale = 1;
   float out_scale = 1;
+  bool hides_first_key = false;  ///< For a draft head.
 };
 
 /// Multi-head latent attention (kernels/mla.hpp).
@@ -134,6 +136,8 @@ struct rotary_spec {
   std::int32_t context = 0;  ///< The length that YaRN stretches the model's context to.
 };
 
+struct draft_head_spec;
+
 struct model_spec {
   std::int32_t vocabulary = 0;
   std::int32_t hidden = 0;
@@ -145,6 +149,18 @@ struct model_spec {
   std::vector<sublayer> body;
   stack_id final_norm{};
   stack_id head{};  ///< The same as `embedding` if they are tied.
+  /// If the config names one, though the files may lack it. Only for a model with a state.
+  std::shared_ptr<draft_head_spec> draft_head;
+};
+
+/// A multi-token-prediction head. Its input is `join * [norm(embedding) | norm(model's output)]`.
+struct draft_head_spec {
+  /// Attention over pages, and then sublayers that keep nothing. Its table has the stacks below,
+  /// but no embedding or head: those are the model's.
+  model_spec layer;
+  stack_id embedding_norm;
+  stack_id output_norm;
+  stack_id join;
 };
 
 /// What one rank computes. Throws `failure` if the model cannot be divided so.

@@ -6,6 +6,9 @@
 namespace troupe::families {
 namespace {
 
+// Text has the same position on all three axes of M-RoPE, so its sections make no difference.
+constexpr attention_style attention{.head_norms = true, .gated = true, .rotary_share = 0.25F};
+
 std::vector<bool> read_attention_layers(const json_file& text, std::int32_t layers) {
   if (auto listed =
           read_layer_words(text, "layer_types", layers, "linear_attention", "full_attention")) {
@@ -79,6 +82,15 @@ delta_block delta_net(model_builder& model, const json_file& text, const std::st
           .out = model.matrix({model.output(prefix + "out_proj", values)})};
 }
 
+draft_head_spec describe_draft_head(model_builder head, const json_file& text, qwen_mlps mlps) {
+  const auto layer = head.layer_prefix(0);
+  auto block = head.attention(layer + "self_attn.", attention);
+  block.hides_first_key = true;
+  head.add({head.norm(layer + "input_layernorm"), {block}});
+  add_qwen_mlp(head, text, 0, mlps);
+  return head.finish_draft_head();
+}
+
 model_spec describe(const json_file& file, const json_file& text, qwen_mlps mlps, bool is_next) {
   text.expect({"attn_output_gate"}, true);
   if (text.find<std::string>({"output_gate_type"}) != "swish") {  // Another name for SiLU.
@@ -89,8 +101,6 @@ model_spec describe(const json_file& file, const json_file& text, qwen_mlps mlps
                        .norm_offset = 1,
                        .output_gain = mlps == qwen_mlps::dense ? 1 : output_gain_with_experts});
   model.tensors().unused_prefixes = {"model.visual.", "visual.", "mtp."};
-  // Text has the same position on all three axes of M-RoPE, so its sections make no difference.
-  const attention_style attention{.head_norms = true, .gated = true, .rotary_share = 0.25F};
   const auto attends = read_attention_layers(text, model.layers());
   for (std::int32_t index = 0; index < model.layers(); ++index) {
     const auto layer = model.layer_prefix(index);
@@ -99,7 +109,15 @@ model_spec describe(const json_file& file, const json_file& text, qwen_mlps mlps
                                : delta_net(model, text, layer + "linear_attn.", is_next)}});
     add_qwen_mlp(model, text, index, mlps);
   }
-  return model.finish();
+  auto head = model.for_draft_head("mtp.");
+  auto spec = model.finish();
+  // Qwen3-Next's config does not mention its head.
+  if (text.find<std::int32_t>({"mtp_num_hidden_layers"}).value_or(is_next ? 1 : 0) > 0 &&
+      geometry_of(spec).has_state()) {
+    spec.draft_head =
+        std::make_shared<draft_head_spec>(describe_draft_head(std::move(head), text, mlps));
+  }
+  return spec;
 }
 
 }  // namespace

@@ -103,8 +103,7 @@ void cpu_backend::fill_random(const fill_random_op& op) {
 
 void cpu_backend::embed(const embed_op& op) {
   for_each_row(threads_, op.out, [&](std::int32_t row) {
-    const auto& source = op.sources[row];
-    const auto token = source.from_seat ? op.seat_tokens[source.seat.value()] : source.token;
+    const auto token = op.sources[row].resolve(op.seats);
     if (const auto index = token - op.first_token; index >= 0 && index < op.table.rows) {
       const bf16* const values = op.table.row(index);
       std::transform(values, values + op.out.columns, op.out.row(row),
@@ -134,7 +133,8 @@ void cpu_backend::activate(const activate_op& op) {
 
 void cpu_backend::select_rows(const select_rows_op& op) {
   for_each_row(threads_, op.out, [&](std::int32_t row) {
-    std::copy_n(op.in.row(op.rows[row]), op.out.columns, op.out.row(row));
+    std::copy_n(op.in.row(op.rows == nullptr ? row : op.rows[row]), op.out.columns,
+                op.out.row(row));
   });
 }
 

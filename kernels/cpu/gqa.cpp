@@ -148,6 +148,9 @@ public:
       std::fill_n(scores.data, scores.rows * page_tokens, 0.0F);
       add_product(scores, widened,
                   {op_->shape.keys(op_->cache, page, key_head_), size, page_tokens, page_tokens});
+      for (std::int32_t query = 0; first < scoring.first_key && query < widened.rows; ++query) {
+        scores.row(query)[0] = running_attention::hidden_score;
+      }
       attention.add_keys(scores, visible,
                          {op_->shape.values(op_->cache, page, key_head_),
                           std::min(page_tokens, end - first), size, size});
@@ -192,7 +195,7 @@ private:
 /// A sequence's last strips come first: they see the most keys, and short ones should end the loop.
 std::vector<strip> cut_into_strips(const gqa_attend_op& op) {
   std::vector<strip> strips;
-  for (const paged_sequence& sequence : op.sequences.host) {
+  for (const paged_sequence& sequence : op.sequences.on_device()) {
     for (std::int32_t key_head = 0; key_head < op.shape.key_heads; ++key_head) {
       for (auto index = ceil_div(sequence.tokens * op.shape.group(), strip_queries); index-- > 0;) {
         strips.emplace_back(op, sequence, key_head, index * strip_queries);
@@ -220,7 +223,7 @@ void cpu_backend::gqa_attend(const gqa_attend_op& op) {
   const auto strips = cut_into_strips(op);
   const auto count = static_cast<std::int32_t>(strips.size());
   std::int32_t longest = 0;
-  for (const paged_sequence& sequence : op.sequences.host) {
+  for (const paged_sequence& sequence : op.sequences.on_device()) {
     longest = std::max(longest, sequence.context);
   }
   // With two or more pieces of work for each thread, an odd one out costs little.

@@ -14,6 +14,7 @@ constexpr std::int32_t head_size = kda_head_size;
 /// One head of a chunk's tokens, as the recurrence takes and leaves it.
 struct head_chunk {
   std::int32_t tokens;
+  bool advances;  ///< Otherwise the state is only read.
   alignas(64) float qkv[3][state_chunk_tokens][head_size];
   alignas(64) float decay[state_chunk_tokens][head_size];
   alignas(64) float gate[state_chunk_tokens][head_size];
@@ -47,9 +48,9 @@ TROUPE_INLINE void set_length(float* row, float length) {
   }
 }
 
-/// Convolves 128 channels, and moves their history along.
+/// Convolves 128 channels. If it `advances`, their history moves along.
 TROUPE_INLINE void convolve(float (*out)[head_size], matrix<const bf16> in, const float* taps,
-                            matrix<bf16> history) {
+                            matrix<bf16> history, bool advances) {
   for (std::int64_t channel = 0; channel < head_size; channel += vector_width) {
     float weights[kda_conv_width][vector_width];
     floats window[kda_conv_width];
@@ -70,7 +71,7 @@ TROUPE_INLINE void convolve(float (*out)[head_size], matrix<const bf16> in, cons
       }
       store(&out[token][channel], silu(total));
     }
-    for (std::int64_t row = 0; row < kda_history_rows; ++row) {
+    for (std::int64_t row = 0; advances && row < kda_history_rows; ++row) {
       store(history.row(row) + channel, window[row]);
     }
   }
@@ -116,7 +117,7 @@ TROUPE_VECTORIZED void prepare(head_chunk& chunk, const kda_inputs& in, const kd
     const auto column = weights.qkv_column(part, head);
     convolve(chunk.qkv[part], in.qkv.column_range(column, head_size),
              weights.conv + std::int64_t{column} * kda_conv_width,
-             rows.column_range(weights.history_column(part, head), head_size));
+             rows.column_range(weights.history_column(part, head), head_size), chunk.advances);
   }
   if (weights.rule == delta_rule::kimi) {
     compute_kimi_gates(chunk, in, weights, head);
@@ -160,7 +161,7 @@ TROUPE_VECTORIZED void recur(head_chunk& chunk, float* state) {
       }
       std::memcpy(&chunk.out[token][first], out, sizeof out);
     }
-    for (std::int64_t key = 0; key < head_size; ++key) {
+    for (std::int64_t key = 0; chunk.advances && key < head_size; ++key) {
       std::memcpy(state + key * head_size + first, strip[key], sizeof strip[key]);
     }
   }
@@ -180,13 +181,16 @@ TROUPE_VECTORIZED void norm_and_gate(matrix<bf16> out, const head_chunk& chunk,
 
 /// Takes one head of `state` through at most `state_chunk_tokens` rows.
 template <class Op>
-void advance(const Op& op, physical_state state, std::int32_t head, std::int32_t first_token,
-             std::int32_t tokens) {
+void follow(const Op& op, physical_state state, std::int32_t head, std::int32_t first_token,
+            std::int32_t tokens, bool advances = true) {
   thread_local const auto chunk = std::make_unique<head_chunk>();
+  chunk->advances = advances;
   prepare(*chunk, op.in.row_range(first_token, tokens), op.weights, head, op.slots.history(state));
   recur(*chunk, op.slots.matrices(state) + head * kda_matrix_size);
-  norm_and_gate(op.out.row_range(first_token, tokens).column_range(head * head_size, head_size),
-                *chunk, op.weights);
+  if (!op.out.empty()) {
+    norm_and_gate(op.out.row_range(first_token, tokens).column_range(head * head_size, head_size),
+                  *chunk, op.weights);
+  }
 }
 
 void copy_head(const kda_prefill_op& op, physical_state to, physical_state from,
@@ -206,7 +210,16 @@ void cpu_backend::kda_decode(const kda_decode_op& op) {
   threads_.for_each(op.out.rows * heads, [&](std::int32_t task) {
     // Neighbouring tasks share a head, and with it the gates' weights.
     const auto token = task % op.out.rows;
-    advance(op, op.states[token], task / op.out.rows, token, 1);
+    follow(op, op.states[token], task / op.out.rows, token, 1);
+  });
+}
+
+void cpu_backend::kda_chains(const kda_chain_op& op) {
+  const auto chains = op.tables.chains.size();
+  threads_.for_each(chains * op.weights.heads, [&](std::int32_t task) {
+    const token_chain& chain = op.tables.chains.host[task % chains];
+    follow(op, chain.state, task / chains, chain.first_token, op.tables.tokens_of(chain),
+           op.tables.folds());
   });
 }
 
@@ -216,7 +229,7 @@ void cpu_backend::kda_prefill(const kda_prefill_op& op) {
     const auto& sequence = op.sequences.host[task / heads];
     const auto head = task % heads;
     for (const auto& chunk : op.chunks.host.subspan(sequence.first_chunk, sequence.chunks)) {
-      advance(op, sequence.state, head, chunk.first_token, chunk.tokens);
+      follow(op, sequence.state, head, chunk.first_token, chunk.tokens);
       if (chunk.has_checkpoint) {
         copy_head(op, chunk.checkpoint, sequence.state, head);
       }

@@ -118,7 +118,7 @@ private:
   /// Returns the longest context among the strips.
   std::int32_t cut_into_strips() {
     std::int32_t longest = 0;
-    for (const paged_sequence& sequence : op_.sequences.host) {
+    for (const paged_sequence& sequence : op_.sequences.on_device()) {
       const std::int32_t first = sequence.first_token - first_token_;
       const std::int32_t end = std::min(first + sequence.tokens, tokens_) * heads_;
       for (std::int32_t query = std::max(first, 0) * heads_; query < end; query += strip_queries) {

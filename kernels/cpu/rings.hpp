@@ -15,6 +15,15 @@ inline void keep_rows(thread_pool& /*threads*/, const state_rings& rings, matrix
   }
 }
 
+inline void keep_rows(thread_pool& /*threads*/, const state_rings& rings, matrix<const bf16> rows,
+                      const chain_tables& tables) {
+  for (const token_chain& chain : tables.chains.host) {
+    for (auto row = chain.first_token; row < chain.first_token + tables.tokens_of(chain); ++row) {
+      std::copy_n(rows.row(row), rings.columns, rings.row(chain.state, tables.positions[row]));
+    }
+  }
+}
+
 inline void keep_rows(thread_pool& threads, const state_rings& rings, matrix<const bf16> rows,
                       const prefill_tables& tables) {
   threads.for_each(tables.sequences.size(), [&](std::int32_t index) {

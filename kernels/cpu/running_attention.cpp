@@ -12,7 +12,6 @@ namespace {
 
 /// Finite, so that the difference of two tops is never NaN.
 constexpr float lowest_top = std::numeric_limits<float>::lowest();
-constexpr float hidden_score = -std::numeric_limits<float>::infinity();
 
 template <class T>
 TROUPE_INLINE void store_scaled(T* to, const float* from, float factor, std::int32_t size) {

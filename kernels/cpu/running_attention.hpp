@@ -1,6 +1,7 @@
 // Attention with an online softmax, on the calling thread.
 #pragma once
 
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,7 @@ namespace troupe::kernels::cpu {
 class running_attention {
 public:
   static constexpr std::int32_t tile_keys = 64;
+  static constexpr float hidden_score = -std::numeric_limits<float>::infinity();
 
   /// Starts again, having seen no key.
   void reset(std::int32_t queries, std::int32_t value_size, float score_scale);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <limits>
 #include <vector>
@@ -82,7 +83,7 @@ private:
 /// The result is valid until this thread's next call.
 std::span<const float> adjust(std::span<const float> logits, const sampler_row& row,
                               const sample_op& op) {
-  if (!row.has_penalties && row.biases == 0 && row.mask == no_mask) {
+  if (!row.has_penalties && row.biases + row.bans_in_force() == 0 && row.mask == no_mask) {
     return logits;
   }
   thread_local std::vector<float> adjusted;
@@ -90,10 +91,16 @@ std::span<const float> adjust(std::span<const float> logits, const sampler_row& 
   if (row.has_penalties) {
     const auto* counts = op.token_counts.row(row.seat.value());
     for (std::size_t token = 0; token < adjusted.size(); ++token) {
-      adjusted[token] = penalize(adjusted[token], counts[token], row);
+      adjusted[token] = penalize(logits[token], counts[token], row);
+    }
+    std::array<token_id, max_drafts> drafts{};
+    for (std::int32_t at = 0; at < row.drafts; ++at) {
+      const token_id token = drafts[at] = op.input(row, at + 1);
+      const auto drafted = std::count(drafts.begin(), drafts.begin() + at + 1, token);
+      adjusted[token] = penalize(logits[token], counts[token] + drafted, row);
     }
   }
-  for (std::int32_t at = 0; at < row.biases; ++at) {
+  for (std::int32_t at = 0; at < row.biases + row.bans_in_force(); ++at) {
     const auto& entry = op.biases[row.first_bias + at];
     adjusted[entry.token] += entry.bias;
   }
@@ -157,13 +164,7 @@ std::span<const float> row_of(matrix<const float> logits, std::int32_t row) {
 
 void cpu_backend::sample(const sample_op& op) {
   threads_.for_each(op.rows.size(), [&](std::int32_t index) {
-    const auto& row = op.rows.device[index];
-    const token_id token = sample_row(row_of(op.logits, index), row, op);
-    op.tokens[index] = token;
-    op.seat_tokens[row.seat.value()] = token == no_token ? 0 : token;
-    if (row.has_penalties && token != no_token) {
-      ++op.token_counts.row(row.seat.value())[token];
-    }
+    op.deliver(index, sample_row(row_of(op.logits, index), op.rows.device[index], op));
   });
 }
 

@@ -17,6 +17,7 @@ using chunk_columns = float[state_chunk_tokens][ssm_max_state_size];
 /// One head of a chunk's tokens, as the recurrence takes it.
 struct head_chunk {
   std::int32_t tokens;
+  bool advances;  ///< Otherwise the state is only read.
   alignas(64) chunk_columns x;
   alignas(64) chunk_columns b;
   alignas(64) chunk_columns c;
@@ -50,7 +51,11 @@ TROUPE_VECTORIZED void convolve(chunk_columns& out, std::span<const bf16* const>
 TROUPE_VECTORIZED void recur(matrix<bf16> out, const head_chunk& chunk, matrix<float> state,
                              float skip) {
   for (std::int32_t channel = 0; channel < state.rows; ++channel) {
-    float* const row = state.row(channel);
+    alignas(64) float copy[ssm_max_state_size];
+    float* const row = chunk.advances ? state.row(channel) : copy;
+    if (!chunk.advances) {
+      std::copy_n(state.row(channel), state.columns, copy);
+    }
     for (std::int32_t token = 0; token < chunk.tokens; ++token) {
       const float x = chunk.x[token][channel];
       const float added = chunk.steps[token] * x;
@@ -61,15 +66,17 @@ TROUPE_VECTORIZED void recur(matrix<bf16> out, const head_chunk& chunk, matrix<f
         store(row + at, next);
         reads += next * load(&chunk.c[token][at]);
       }
-      out.row(token)[channel] = to_bf16(sum(reads) + skip * x);
+      if (!out.empty()) {
+        out.row(token)[channel] = to_bf16(sum(reads) + skip * x);
+      }
     }
   }
 }
 
 /// Takes one head of a state through at most `state_chunk_tokens` rows. Its history stays as it is.
 template <class Op>
-void advance(const Op& op, const recent_rows& history, std::int32_t head, std::int32_t first_token,
-             std::int32_t tokens) {
+void follow(const Op& op, const recent_rows& history, std::int32_t head, std::int32_t first_token,
+            std::int32_t tokens, bool advances = true) {
   thread_local const auto chunk = std::make_unique<head_chunk>();
   const ssm_shape& shape = op.shape;
   const ssm_weights& weights = op.weights;
@@ -85,6 +92,7 @@ void advance(const Op& op, const recent_rows& history, std::int32_t head, std::i
   convolve(chunk->c, rows, weights, shape.c_column(group), shape.state_size);
   const float rate = std::exp(weights.a_log[head]);
   chunk->tokens = tokens;
+  chunk->advances = advances;
   for (std::int32_t token = 0; token < tokens; ++token) {
     const float logit =
         weights.step_scale * to_float(op.step_logits.row(first_token + token)[head]) +
@@ -94,7 +102,9 @@ void advance(const Op& op, const recent_rows& history, std::int32_t head, std::i
     // A tiny decay would fill the state with subnormal numbers, which are slow.
     chunk->decays[token] = rate * step > 60 ? 0 : std::exp(-rate * step);
   }
-  recur(op.out.row_range(first_token, tokens).column_range(first, shape.head_size), *chunk,
+  recur(op.out.empty() ? op.out
+                       : op.out.row_range(first_token, tokens).column_range(first, shape.head_size),
+        *chunk,
         {op.slots.matrices(history.state) + head * shape.head_floats(), shape.head_size,
          shape.state_size, shape.state_size},
         weights.skip[head]);
@@ -128,9 +138,21 @@ void cpu_backend::ssm_decode(const ssm_op<decode_tables>& op) {
   const auto heads = op.shape.heads;
   threads_.for_each(op.out.rows * heads, [&](std::int32_t task) {
     const auto token = task / heads;
-    advance(op, {op.history(), op.in, op.tables, token}, task % heads, token, 1);
+    follow(op, {op.history(), op.in, op.tables, token}, task % heads, token, 1);
   });
   keep_rows(threads_, op.history(), op.in, op.tables);
+}
+
+void cpu_backend::ssm_chains(const ssm_op<chain_tables>& op) {
+  const auto heads = op.shape.heads;
+  threads_.for_each(op.tables.chains.size() * heads, [&](std::int32_t task) {
+    const token_chain& chain = op.tables.chains.host[task / heads];
+    follow(op, {op.history(), op.in, op.tables, task / heads}, task % heads, chain.first_token,
+           op.tables.tokens_of(chain), op.tables.folds());
+  });
+  if (op.tables.folds()) {
+    keep_rows(threads_, op.history(), op.in, op.tables);
+  }
 }
 
 void cpu_backend::ssm_prefill(const ssm_op<prefill_tables>& op) {
@@ -141,7 +163,7 @@ void cpu_backend::ssm_prefill(const ssm_op<prefill_tables>& op) {
     const recent_rows history(op.history(), op.in, op.tables, sequence);
     const auto head = task % heads;
     for (const auto& chunk : op.tables.chunks.host.subspan(sequence.first_chunk, sequence.chunks)) {
-      advance(op, history, head, chunk.first_token, chunk.tokens);
+      follow(op, history, head, chunk.first_token, chunk.tokens);
       if (chunk.has_checkpoint) {
         std::copy_n(op.slots.matrices(sequence.state) + head * floats, floats,
                     op.slots.matrices(chunk.checkpoint) + head * floats);

@@ -66,6 +66,21 @@ void cpu_backend::window_decode(const window_op<decode_tables>& op) {
   keep_rows(threads_, op.rings, op.keys_and_values(), op.tables);
 }
 
+void cpu_backend::window_chains(const window_op<chain_tables>& op) {
+  if (op.tables.folds()) {
+    keep_rows(threads_, op.rings, op.keys_and_values(), op.tables);
+    return;
+  }
+  const auto key_heads = op.shape.key_heads;
+  threads_.for_each(op.tables.chains.size() * key_heads, [&](std::int32_t task) {
+    const token_chain& chain = op.tables.chains.host[task / key_heads];
+    const recent_rows rows(op.rings, op.keys_and_values(), op.tables, task / key_heads);
+    for (std::int32_t token = 0; token < chain.tokens; ++token) {
+      attend(op, rows, chain.first_token + token, task % key_heads);
+    }
+  });
+}
+
 void cpu_backend::window_prefill(const window_op<prefill_tables>& op) {
   const auto key_heads = op.shape.key_heads;
   threads_.for_each(op.tables.chunks.size() * key_heads, [&](std::int32_t task) {

@@ -34,6 +34,8 @@ public:
   backend& beside() override;
   void await(backend& other) override;
 
+  void settle() override;
+
   void begin_step() override;
   void end_step(std::function<void(const step_outcome&)> done) override;
   void run_recorded(std::int64_t shape, const std::function<void()>& operations) override;
@@ -57,8 +59,10 @@ public:
   void activate(const activate_op& op) override;
   void select_rows(const select_rows_op& op) override;
   void kda_decode(const kda_decode_op& op) override;
+  void kda_chains(const kda_chain_op& op) override;
   void kda_prefill(const kda_prefill_op& op) override;
   void ssm_decode(const ssm_op<decode_tables>& op) override;
+  void ssm_chains(const ssm_op<chain_tables>& op) override;
   void ssm_prefill(const ssm_op<prefill_tables>& op) override;
   void ssm_measure(const ssm_gate_op& op) override;
   void ssm_gate(const ssm_gate_op& op) override;
@@ -69,10 +73,15 @@ public:
   void gqa_store(const gqa_store_op& op) override;
   void gqa_attend(const gqa_attend_op& op) override;
   void window_decode(const window_op<decode_tables>& op) override;
+  void window_chains(const window_op<chain_tables>& op) override;
   void window_prefill(const window_op<prefill_tables>& op) override;
   void moe(const moe_op& op) override;
   void sample(const sample_op& op) override;
   void score(const score_op& op) override;
+  void rewind(const rewind_op& op) override;
+  void accept(const accept_op& op) override;
+  void join_inputs(const join_inputs_op& op) override;
+  void keep_outputs(const keep_outputs_op& op) override;
   void stacked_linear(const stacked_linear_op& op) override;
   void mlp(const mlp_op& op) override;
 

@@ -23,7 +23,27 @@ __global__ void __launch_bounds__(threads)
   }
 }
 
+/// Blocks are [parts of a row, chains]. A thread takes 16 bytes of each accepted row, in order.
+__global__ void __launch_bounds__(threads)
+    keep_chain_rows(const state_rings rings, matrix<const bf16> rows, const chain_tables tables) {
+  allow_next_kernel();
+  await_inputs();
+  const int column = static_cast<int>(blockIdx.x * threads + threadIdx.x) * row_alignment;
+  const token_chain chain = tables.chains.device[blockIdx.y];
+  const int end = column < rings.columns ? chain.first_token + tables.tokens_of(chain) : 0;
+  for (int row = chain.first_token; row < end; ++row) {
+    *reinterpret_cast<uint4*>(rings.row(chain.state, tables.positions[row]) + column) =
+        *reinterpret_cast<const uint4*>(rows.row(row) + column);
+  }
+}
+
 }  // namespace
+
+void keep_rows(const context& on, const state_rings& rings, matrix<const bf16> rows,
+               const chain_tables& tables) {
+  const int parts = ceil_div(rings.columns, threads * row_alignment);
+  launch(on, keep_chain_rows, {dim3(parts, tables.chains.size()), threads}, rings, rows, tables);
+}
 
 void keep_rows(const context& on, const state_rings& rings, matrix<const bf16> rows,
                const prefill_tables& tables) {

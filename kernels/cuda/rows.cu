@@ -10,12 +10,11 @@ namespace {
 
 constexpr int activate_threads = 128;
 
+/// A gate (launch.cuh), so that later kernels may read tables early although `rewind` wrote them.
 __global__ void embed_kernel(const embed_op op) {
-  allow_next_kernel();
   await_inputs();
-  const token_source source = op.sources[blockIdx.x];
-  const token_id token = source.from_seat ? op.seat_tokens[source.seat.value()] : source.token;
-  const std::int32_t index = token - op.first_token;
+  allow_next_kernel();
+  const std::int32_t index = op.sources[blockIdx.x].resolve(op.seats) - op.first_token;
   const bool is_held = index >= 0 && index < op.table.rows;
   for (int at = threadIdx.x * row_alignment; at < op.out.columns;
        at += blockDim.x * row_alignment) {
@@ -84,7 +83,8 @@ __global__ void __launch_bounds__(activate_threads) activate_kernel(const activa
 __global__ void select_rows_kernel(const select_rows_op op) {
   allow_next_kernel();
   await_inputs();
-  const auto* const from = reinterpret_cast<const uint4*>(op.in.row(op.rows[blockIdx.x]));
+  const int row = op.rows == nullptr ? static_cast<int>(blockIdx.x) : op.rows[blockIdx.x];
+  const auto* const from = reinterpret_cast<const uint4*>(op.in.row(row));
   auto* const to = reinterpret_cast<uint4*>(op.out.row(blockIdx.x));
   for (int at = threadIdx.x; at < op.out.columns / row_alignment; at += blockDim.x) {
     to[at] = from[at];

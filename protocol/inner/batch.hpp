@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "troupe/protocol/geometry.hpp"
+#include "troupe/protocol/inner/drafts.hpp"
 #include "troupe/protocol/inner/ids.hpp"
 #include "troupe/protocol/inner/tiers.hpp"
 #include "troupe/protocol/sampling.hpp"
@@ -36,6 +37,7 @@ struct worker_report {
   std::string device_name;
   step_cost cost;
   host_allowance host;
+  bool has_draft_head = false;
 };
 
 /// Whose physical ids a worker accepts. A restart raises the epoch.
@@ -79,9 +81,9 @@ struct seat_setup {
   sampling_params sampling;  ///< Its seed is set.
   bool output_logprobs = false;
   std::int32_t top_logprobs = 0;
-  /// `banned_tokens` are not sampled for positions below this.
+  /// `stop_tokens` are not sampled for positions below this.
   std::int32_t banned_until = 0;
-  std::vector<token_id> banned_tokens;
+  std::vector<token_id> stop_tokens;
   /// Only with penalties: the prompt, then what was generated before a preemption.
   std::vector<token_id> history;
   std::int32_t prompt_tokens = 0;
@@ -108,9 +110,10 @@ struct batch_sequence {
   std::vector<token_id> scored_tokens;
   bool sample = false;  ///< Draws the token that follows.
   bool masked = false;  ///< The draw waits for its mask in `step_masks`.
-  /// Guesses at the tokens after a decode's own. Each is accepted while it equals the draw, and the
-  /// state consumes only those. Until the rejected ones are reported, later shares of the sequence
-  /// have a `position` that is too high by their number, and the seat knows the true one.
+  /// Guesses at the tokens after a decode's own: all given, or all `head_draft`. Each is accepted
+  /// while it equals the draw, short of a stop token, and the state consumes only those. Until the
+  /// rejected ones are reported, the sequence's next share has no `tokens`, and a `position` that
+  /// is too high by their number.
   std::vector<token_id> drafts;
 
   std::int32_t length() const {
@@ -137,6 +140,8 @@ struct token_mask {
   /// Token t may be drawn if bit t % 32 of word t / 32 is set.
   std::vector<std::uint32_t> allowed;
   bool is_unread = false;  ///< Nobody will read this draw, so it needs no `allowed`.
+  /// The masks after one draft, two, and so on. No draft is accepted that lacks its own.
+  std::vector<std::vector<std::uint32_t>> after_drafts;
 };
 
 /// For the first worker, which alone draws: one mask for each `masked` sequence of a batch, in its

@@ -47,12 +47,14 @@ struct guided_request {
   std::vector<token_id> stop_tokens;  ///< Besides the model's.
   std::int32_t min_tokens = 0;
   bool ignore_eos = false;
+  bool wants_forced_tokens = false;
 };
 
 /// Moves a sequence on, and gets its next mask.
 struct guided_step {
   sequence_id id;
   std::vector<token_id> tokens;
+  std::vector<token_id> drafts;  ///< Guesses at the tokens that follow.
 };
 
 /// Carried out in the order of its fields.
@@ -63,11 +65,21 @@ struct grammar_work {
   std::vector<request_id> ended;
 };
 
+/// The mask that holds if a draft, and those before it, are drawn.
+struct draft_mask {
+  token_id draft = 0;
+  std::vector<std::uint32_t> allowed;
+  bool may_stop = false;
+};
+
 struct next_mask {
   sequence_id id;
-  std::int32_t generated = 0;          ///< The tokens of output before the one that it is for.
-  std::vector<std::uint32_t> allowed;  ///< As in `token_mask`. Empty at a dead end.
-  bool may_stop = false;               ///< Otherwise a stop token is a token like any other.
+  std::int32_t generated = 0;            ///< The tokens of output before the one that it is for.
+  std::vector<std::uint32_t> allowed;    ///< As in `token_mask`. Empty at a dead end.
+  bool may_stop = false;                 ///< Otherwise a stop token is a token like any other.
+  std::vector<draft_mask> after_drafts;  ///< As far as the grammar allows the drafts.
+  /// The tokens from here on, as far as the grammar leaves no choice of text.
+  std::vector<token_id> forced;
 };
 
 struct grammar_result {

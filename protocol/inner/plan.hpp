@@ -123,6 +123,7 @@ struct step_planned {
   /// Candidates that were left waiting for the disk, or for another's entry to arrive.
   std::int32_t fetching = 0;
   std::int32_t restoring = 0;  ///< Running candidates whose hit is still on its way from the host.
+  bool has_draft_head = false;
 
   bool pool_full() const { return !stalled.empty() || !no_room.empty(); }
 };

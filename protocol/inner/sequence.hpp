@@ -59,6 +59,7 @@ struct sequence_output {
   std::vector<token_score> prompt_scores;  ///< All of them, in the sequence's first output.
   cache_usage cache;
   std::optional<generation_end> end;  ///< `stop` (at the last token), `length` or `failed`.
+  std::vector<token_id> drafts;  ///< If it is masked: those of its next step, which need masks too.
 };
 
 /// What one step produced.

@@ -33,6 +33,8 @@ struct worker_settings {
   std::int32_t ranks_on_host = 1;
   std::string cache_dir;
   std::optional<std::int64_t> cache_dir_size;
+  bool speculates = false;
+  draft_source drafts = draft_source::automatic;
 };
 
 struct worker_configured {};

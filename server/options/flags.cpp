@@ -271,6 +271,7 @@ std::vector<flag_group> flags_of(server_options& options) {
           {"Workers", worker_flags(options)},
           {"Cache and scheduling", scheduling_flags(options.engine)},
           {"Cache tiers", tier_flags(options)},
+          {"Speculation", speculation_flags(options.engine)},
           {"KV events", kv_event_flags(options.kv_events)},
           {"Serving", serving_flags(options)},
           {"Limits", limit_flags(options)}};

@@ -47,6 +47,7 @@ std::vector<flag_group> flags_of(server_options& options);
 std::vector<flag> flags_of(worker_options& options);
 
 std::vector<flag> tier_flags(server_options& options);
+std::vector<flag> speculation_flags(engine_options& engine);
 std::vector<flag> kv_event_flags(kv_event_options& events);
 
 bool parse_switch(std::string_view text);

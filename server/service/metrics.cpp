@@ -183,6 +183,16 @@ void write_tiers(exposition& out, const cache_stats& cache) {
           "Reads and writes that failed, found damage or took too long.", &tier_stats::failures);
 }
 
+void write_speculation(exposition& out, const speculation_stats& totals) {
+  out.gauge("sglang:spec_accept_length", "Tokens that a sequence gets from a step with drafts.",
+            totals.accept_length());
+  out.gauge("sglang:spec_accept_rate", "Accepted share of all drafts.", totals.accept_rate());
+  out.counter("troupe:draft_chains_total", "Steps of a sequence that had drafts.", totals.chains);
+  out.counter("troupe:drafted_tokens_total", "Drafts that were verified.", totals.drafted_tokens);
+  out.counter("troupe:accepted_draft_tokens_total", "Drafts that were accepted.",
+              totals.accepted_tokens);
+}
+
 }  // namespace
 
 void histogram::observe(double value, std::int64_t times) {
@@ -224,6 +234,7 @@ std::string prometheus_text(const request_metrics& requests, const counts_by_sta
     write_load(out, load);
     write_pool(out, load.stats);
     write_tiers(out, load.stats.cache);
+    write_speculation(out, load.stats.speculation);
   }
   return out.take();
 }

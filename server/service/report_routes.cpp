@@ -73,6 +73,10 @@ void write_state(json::writer& out, const engine_load& load) {
     out.field("device_busy_us", stats.device_busy_us);
     out.field("experts_per_layer", stats.experts_per_layer);
     write_cache(out.key("cache"), stats.cache);
+    out.field("draft_chains", stats.speculation.chains);
+    out.field("drafted_tokens", stats.speculation.drafted_tokens);
+    out.field("accepted_draft_tokens", stats.speculation.accepted_tokens);
+    out.field("avg_spec_accept_length", stats.speculation.accept_length());
   }
   out.field("last_gen_throughput", load.throughput);
   out.key("memory_usage").begin_object().field("token_capacity", load.total_tokens);

@@ -81,7 +81,7 @@ public:
     }
     const double us = median_us(device_, calls, [&](std::int32_t call) {
       device_.sample({tokens_.data(), rows_of(logits_, rows, vocabulary), tables[call].view(),
-                      nullptr, seat_tokens_.data()});
+                      nullptr, seats_.data()});
     });
     report("sample", fmt::format("{} rows, {}", rows, name), us,
            std::int64_t{4} * rows * vocabulary, 0);
@@ -144,7 +144,7 @@ private:
   device_array<float> norm_{device_, random_floats(3, hidden, 0.1F, 1)};
   device_array<float> logits_{device_, std::int64_t{max_sequences} * vocabulary};
   device_array<token_id> tokens_{device_, max_sequences};
-  device_array<token_id> seat_tokens_{device_, max_sequences};
+  device_array<seat_state> seats_{device_, max_sequences};
 };
 
 void run_all(backend& device, const benchmark_arguments& /*arguments*/) {

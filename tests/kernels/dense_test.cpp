@@ -240,14 +240,15 @@ TROUPE_DEVICE_CASE(rows_are_embedded_and_selected) {
     const padded_matrix<bf16> table(*device, values, hidden);
 
     const device_array<token_source> sources(
-        *device, {{.token = 9}, {.from_seat = true, .token = 1, .seat = seat_id(2)}, {.token = 0}});
-    const device_array<token_id> seat_tokens(*device, {7, 7, 4});
+        *device, {{.token = 9},
+                  {.from_seat = true, .token = 1, .seat = seat_id(2), .ahead = 1},
+                  {.token = 0}});
+    const device_array<seat_state> seats(*device, {{{7, 7}}, {{7, 7}}, {{7, 4}}});
     const padded_matrix<float> embedded(*device, 3, hidden);
-    device->embed({embedded.view(), table.view(), sources.data(), seat_tokens.data()});
+    device->embed({embedded.view(), table.view(), sources.data(), seats.data()});
     BOOST_TEST((widen(embedded.download()) == expected));
 
-    device->embed(
-        {embedded.view(), table.view().row_range(1, 8), sources.data(), seat_tokens.data(), 1});
+    device->embed({embedded.view(), table.view().row_range(1, 8), sources.data(), seats.data(), 1});
     std::vector<double> of_shard(expected.size());
     std::copy_n(expected.begin() + hidden, hidden, of_shard.begin() + hidden);
     BOOST_TEST((widen(embedded.download()) == of_shard));

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <random>
 
+#include "troupe/tests/kernels/harness/chain_step.hpp"
 #include "troupe/tests/kernels/harness/device_cases.hpp"
 #include "troupe/tests/kernels/harness/kda_layer.hpp"
 #include "troupe/tests/support/physical_ids.hpp"
@@ -22,6 +24,7 @@ struct piece {
 struct prompt {
   std::uint32_t slot;
   std::vector<piece> pieces;
+  std::int32_t rejected = 0;  ///< Of a chain's tokens, which are one piece.
 };
 
 /// Runs each operation on the device and in both references, and compares all that it wrote.
@@ -66,7 +69,7 @@ public:
 
   void prefill(const std::vector<prompt>& prompts) {
     kda_tables tables;
-    for (const auto& [slot, pieces] : prompts) {
+    for (const auto& [slot, pieces, rejected] : prompts) {
       tables.begin_sequence(state_at(slot));
       for (const auto& [tokens, checkpoint] : pieces) {
         tables.append(tokens, checkpoint ? std::optional(state_at(*checkpoint)) : std::nullopt);
@@ -90,6 +93,45 @@ public:
     run(prompts, static_cast<std::int32_t>(batch.size()), [&](auto out, const auto& in) {
       device_->kda_decode({out, in, layer_.on_device(), slots(), table.data()});
     });
+  }
+
+  void verify_and_fold(const std::vector<prompt>& chains) {
+    std::vector<state_share> shares;
+    std::vector<std::int32_t> rejected;
+    std::int32_t tokens = 0;
+    for (const auto& chain : chains) {
+      shares.push_back({static_cast<std::int32_t>(chain.slot), 0, chain.pieces.front().tokens});
+      rejected.push_back(chain.rejected);
+      tokens += shares.back().tokens;
+    }
+    const chain_step step(*device_, shares, rejected);
+    run(chains, tokens, [&](matrix<bf16> out, const kda_inputs& in) {
+      device_->kda_chains({out, in, layer_.on_device(), slots(), step.to_verify()});
+      device_->settle();
+      device_->kda_chains({{}, in, layer_.on_device(), slots(), step.to_fold()});
+    });
+  }
+
+  /// Runs the same tokens through slot 0 as decodes, and through slot 1 in random chains.
+  void race_chains_with_decodes(std::int32_t tokens) {
+    const device_array in(*device_, rows_);
+    const auto inputs = layer_.inputs(in.data(), tokens + max_chain_tokens);
+    const auto width = heads() * kda_head_size;
+    const device_array<bf16> out(*device_, std::int64_t{max_chain_tokens} * width);
+    const device_array first_state(*device_, std::vector{state_at(0)});
+    std::mt19937 random(1);
+    for (std::int32_t position = 0; position < tokens;) {
+      const auto length = static_cast<std::int32_t>(2 + random() % max_drafts);
+      const auto rejected = static_cast<std::int32_t>(random() % length);
+      const chain_step step(*device_, {{1, position, length}}, {rejected});
+      device_->kda_chains(
+          {{}, inputs.row_range(position, length), layer_.on_device(), slots(), step.to_fold()});
+      for (const auto end = position + length - rejected; position < end; ++position) {
+        device_->kda_decode({out.as_matrix(width).row_range(0, 1), inputs.row_range(position, 1),
+                             layer_.on_device(), slots(), first_state.data()});
+      }
+      device_->synchronize();
+    }
   }
 
   kda_reference_state state(std::uint32_t slot) {
@@ -124,7 +166,7 @@ private:
     const auto padded = out.download();
     auto next = padded.begin();
     std::int32_t first = 0;
-    for (const auto& [slot, pieces] : prompts) {
+    for (const auto& [slot, pieces, rejected] : prompts) {
       for (const auto& part : pieces) {
         BOOST_TEST_CONTEXT(part.tokens << " tokens from row " << first) {
           std::vector<bf16> actual;
@@ -132,9 +174,14 @@ private:
             actual.insert(actual.end(), next, next + width);
             BOOST_REQUIRE(next[width].bits == 0xffff);
           }
-          const auto wanted =
-              expect(slot, layer_.inputs(rows.data(), tokens).row_range(first, part.tokens));
+          const auto inputs = layer_.inputs(rows.data(), tokens);
+          const auto before = expected_.at(slot);
+          const auto wanted = expect(slot, inputs.row_range(first, part.tokens));
           check_close("output", widen(actual), wanted[0], wanted[1]);
+          if (rejected > 0) {
+            expected_[slot] = before;
+            expect(slot, inputs.row_range(first, part.tokens - rejected));
+          }
         }
         if (part.checkpoint) {
           expected_[*part.checkpoint] = expected_.at(slot);
@@ -304,6 +351,33 @@ TROUPE_DEVICE_CASE(the_gated_rule_remembers_and_takes_huge_inputs) {
     layer.feed(12, tokens + 1, deviation);
     layer.prefill({{0, {{tokens}}}});
     layer.decode({0});
+  }
+}
+
+// A decode follows, for https://github.com/vllm-project/vllm/issues/52942 and 39273.
+TROUPE_DEVICE_CASE(chains_give_every_output_and_keep_only_what_was_accepted) {
+  for (const kda_form form : {kda_form{}, {delta_rule::gated, 2}}) {
+    checked_layer layer(make_backend, 4, 7, kda_gates::released, form);
+    start_slots(layer, 5);
+    layer.feed(14, 40);
+    layer.verify_and_fold(
+        {{2, {{8}}, 0}, {5, {{2}}, 1}, {1, {{8}}, 7}, {4, {{5}}, 3}, {3, {{4}}, 1}});
+    layer.decode({1, 2, 3, 4, 5});
+    layer.verify_and_fold({{1, {{7}}, 3}});
+  }
+}
+
+// https://github.com/sgl-project/sglang/issues/33630, and 28695
+TROUPE_DEVICE_CASE(folds_do_not_drift_from_decodes) {
+  constexpr std::int32_t tokens = 5000;
+  for (const kda_form form : {kda_form{}, {delta_rule::gated, 1}}) {
+    checked_layer layer(make_backend, 2, 2, kda_gates::slow, form);
+    layer.start(0, 0);
+    layer.start(1, 0);
+    layer.feed(15, tokens + max_chain_tokens);
+    layer.race_chains_with_decodes(tokens);
+    BOOST_TEST(relative_error(layer.state(1).matrices, layer.state(0).matrices) < 1e-5);
+    BOOST_TEST(relative_error(layer.state(1).history, layer.state(0).history) == 0);
   }
 }
 

@@ -88,9 +88,9 @@ struct sampling_case {
     const device_array<logit_bias> bias_table(device, biases);
     const device_array<std::uint32_t> mask_table(device, masks);
     const device_array<token_id> tokens(device, std::ssize(rows));
-    const device_array<token_id> seat_tokens(device, std::ssize(rows));
-    device.sample({tokens.data(), values.view(), table.view(), bias_table.data(),
-                   seat_tokens.data(), token_counts.view(), mask_table.as_matrix(mask_words)});
+    const device_array<seat_state> seats(device, std::ssize(rows));
+    device.sample({tokens.data(), values.view(), table.view(), bias_table.data(), seats.data(),
+                   token_counts.view(), mask_table.as_matrix(mask_words)});
     auto drawn = tokens.download();
     std::vector<token_id> of_seat(rows.size());
     for (std::size_t row = 0; row < rows.size(); ++row) {
@@ -99,7 +99,8 @@ struct sampling_case {
         ++counts_of(row)[drawn[row]];
       }
     }
-    BOOST_TEST((seat_tokens.download() == of_seat));
+    BOOST_TEST(std::ranges::equal(seats.download(), of_seat, {},
+                                  [](const seat_state& seat) { return seat.tokens[0]; }));
     BOOST_TEST((token_counts.download() == counts));
     return drawn;
   }

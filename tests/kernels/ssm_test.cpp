@@ -4,9 +4,9 @@
 #include <cmath>
 #include <map>
 
+#include "troupe/tests/kernels/harness/chain_step.hpp"
 #include "troupe/tests/kernels/harness/device_cases.hpp"
 #include "troupe/tests/kernels/harness/padded_matrix.hpp"
-#include "troupe/tests/kernels/harness/state_step.hpp"
 #include "troupe/tests/kernels/reference/dense.hpp"
 
 namespace troupe::testing {
@@ -43,6 +43,21 @@ public:
   void decode(const std::vector<state_share>& shares) {
     run(shares,
         [&](auto make, const state_step& step) { device_->ssm_decode(make(step.for_decode())); });
+  }
+
+  void verify_and_fold(const std::vector<state_share>& shares,
+                       const std::vector<std::int32_t>& rejected) {
+    const chain_step chains(*device_, shares, rejected);
+    run(shares, [&](auto make, const state_step& /*step*/) {
+      device_->ssm_chains(make(chains.to_verify()));
+      auto fold = make(chains.to_fold());
+      fold.out = {};
+      device_->settle();
+      device_->ssm_chains(fold);
+    });
+    for (std::size_t index = 0; index < shares.size(); ++index) {
+      lengths_[shares[index].state] -= rejected[index];
+    }
   }
 
   /// Holds all outputs so far, and each slot's state, to the bound. Heads are taken one by one,
@@ -233,6 +248,19 @@ TROUPE_DEVICE_CASE(decodes_match_the_reference) {
       tested.decode({{2, 41 + step}, {0, step}, {4, 2 + step}});
     }
     tested.prefill({{2, 51, 9}, {0, 10, 3}});
+    tested.check();
+  }
+}
+
+TROUPE_DEVICE_CASE(chains_give_every_output_and_keep_only_what_was_accepted) {
+  for (const auto& shape : {falcon, nemotron, ragged, tiny}) {
+    layer tested(make_backend, shape, 60);
+    tested.prefill({{2, 0, 41}, {4, 0, 2}, {1, 0, 9}});
+    tested.verify_and_fold({{2, 41, 8}, {4, 2, 8}, {1, 9, 3}}, {0, 7, 1});
+    tested.check();
+    tested.decode({{2, 49}, {4, 3}, {1, 11}});
+    tested.verify_and_fold({{4, 4, 6}}, {2});
+    tested.prefill({{4, 8, 5}});
     tested.check();
   }
 }

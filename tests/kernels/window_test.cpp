@@ -1,7 +1,7 @@
 // Every sequence in a test has the same tokens. A ring is checked through what later steps read.
+#include "troupe/tests/kernels/harness/chain_step.hpp"
 #include "troupe/tests/kernels/harness/device_cases.hpp"
 #include "troupe/tests/kernels/harness/padded_matrix.hpp"
-#include "troupe/tests/kernels/harness/state_step.hpp"
 #include "troupe/tests/kernels/reference/gqa.hpp"
 
 namespace troupe::testing {
@@ -41,6 +41,16 @@ public:
   void decode(const std::vector<state_share>& shares) {
     check(shares, [&](auto make, const state_step& step) {
       device_->window_decode(make(step.for_decode()));
+    });
+  }
+
+  void verify_and_fold(const std::vector<state_share>& shares,
+                       const std::vector<std::int32_t>& rejected) {
+    const chain_step chains(*device_, shares, rejected);
+    check(shares, [&](auto make, const state_step& /*step*/) {
+      device_->window_chains(make(chains.to_verify()));
+      device_->settle();
+      device_->window_chains(make(chains.to_fold()));
     });
   }
 
@@ -140,6 +150,18 @@ TROUPE_DEVICE_CASE(decodes_go_round_the_ring) {
       tested.decode({{2, 2 * form.window - 3 + step}, {0, step}, {4, form.window - 2 + step}});
     }
     tested.prefill({{2, 2 * form.window + 3, 20}, {0, 6, 3}});
+  }
+}
+
+// A rejected row would take the place of one that the next tokens still see.
+TROUPE_DEVICE_CASE(chains_file_only_what_was_accepted) {
+  for (const auto& form : forms) {
+    layer tested(make_backend, form, 300);
+    tested.prefill({{2, 0, 2 * form.window - 3}, {4, 0, 150}, {1, 0, 1}});
+    tested.verify_and_fold({{2, 2 * form.window - 3, 8}, {4, 150, 8}, {1, 1, 3}}, {0, 7, 1});
+    tested.decode({{2, 2 * form.window + 5}, {4, 151}, {1, 3}});
+    tested.verify_and_fold({{4, 152, 6}}, {2});
+    tested.prefill({{4, 156, 5}});
   }
 }
 

@@ -57,6 +57,25 @@ BOOST_AUTO_TEST_CASE(the_peers_flags_size_the_host_tier) {
   BOOST_TEST(is_refused({"--kv-offloading-backend=lmcache"}, "Troupe's own"));
 }
 
+BOOST_AUTO_TEST_CASE(the_peers_flags_choose_the_drafts) {
+  const auto sglang = parse({"--speculative-algorithm=NEXTN", "--speculative-num-steps=3",
+                             "--speculative-eagle-topk=1", "--speculative-num-draft-tokens=6"});
+  BOOST_TEST((sglang.options.engine.speculative_algorithm == draft_source::head));
+  BOOST_TEST(sglang.options.engine.speculative_num_steps.value() == 3);
+  const auto drafts = [](std::string_view flag, std::string_view value) {
+    return parse({flag, value}).options.engine.speculative_num_steps;
+  };
+  BOOST_TEST(drafts("--speculative-num-draft-tokens", "4").value() == 3);
+  BOOST_TEST(drafts("--speculative-num-draft-tokens", "16").value() == 7);
+  BOOST_TEST(
+      drafts("--speculative-config", R"({"method": "qwen3_next_mtp", "num_speculative_tokens": 2})")
+          .value() == 2);
+  BOOST_TEST(
+      !drafts("--speculative-config", R"({"method": "suffix", "num_speculative_tokens": 32})"));
+  BOOST_TEST(is_refused({"--speculative-config", R"({"method": "eagle3"})"}, "no second model"));
+  BOOST_TEST(is_refused({"--speculative-draft-model-path=x"}, "no second model"));
+}
+
 BOOST_AUTO_TEST_CASE(the_peers_config_of_events_is_read_as_they_read_it) {
   const auto events = [](std::string_view config) {
     return parse({"--kv-events-config", config}).options.kv_events;

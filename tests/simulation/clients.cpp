@@ -63,7 +63,7 @@ std::optional<sequence_id> clients::drop_one() {
   return std::nullopt;
 }
 
-void clients::add_drafts(step_plan& plan) {
+void clients::note(const step_plan& plan) {
   for (const sampled_token& sampled : plan.sampled) {
     ++sequences_.at(sampled.id).known;
     sequences_.at(sampled.id).generated.push_back(sampled.token);
@@ -74,17 +74,6 @@ void clients::add_drafts(step_plan& plan) {
     one.generated = arrived.generated;
     one.known = one.prefill_tokens =
         static_cast<std::int32_t>(one.spec.prompt.size() + arrived.generated.size());
-  }
-  for (auto& [id, drafts] : plan.decodes) {
-    const sequence& one = sequences_.at(id);
-    // How many tokens the step in flight yields is a guess too.
-    std::size_t next = one.known - one.spec.prompt.size() + random_.one_of({0, 1, 1, 1, 2});
-    for (auto count = shape_.drafts && !one.spec.masked ? random_.below(5) : 0; count > 0;
-         --count) {
-      const bool is_right =
-          next < one.expected.size() && !one.expected[next].tokens.empty() && !random_.one_in(5);
-      drafts.push_back(is_right ? one.expected[next++].tokens.front() : random_.below(vocabulary));
-    }
   }
 }
 
@@ -99,7 +88,12 @@ next_masks clients::pay_masks() {
   while (owes_masks() && (paid.masks.empty() || !random_.one_in(4))) {
     std::swap(owed_masks_[random_.below(std::ssize(owed_masks_))], owed_masks_.back());
     const sequence& one = sequences_.at(owed_masks_.back());
-    paid.masks.push_back(fake_mask(owed_masks_.back(), std::ssize(one.spec.prompt), one.received));
+    paid.masks.push_back(
+        fake_mask(owed_masks_.back(), std::ssize(one.spec.prompt), one.received, one.drafts));
+    for (auto next = one.received; next < one.expected.size() && !random_.one_in(12); ++next) {
+      const auto& tokens = one.expected[next].tokens;
+      paid.masks.back().forced.push_back(tokens.empty() || random_.one_in(12) ? 0 : tokens.front());
+    }
     owed_masks_.pop_back();
   }
   return paid;
@@ -201,7 +195,9 @@ void clients::check_fairness(const step_plan& plan, const step_planned& planned)
 void clients::check(const step_output& output) {
   // A cold run yields one token a step, so outputs are compared token by token.
   for (sequence_output one : output.sequences) {
+    sequences_.at(one.id).drafts = one.drafts;
     if (one.tokens.size() > 1) {
+      seen_["accepted drafts under masks"] += sequences_.at(one.id).spec.masked ? 1 : 0;
       seen_["accepted drafts"] += std::ssize(one.tokens) - 1;
       seen_["stops among drafts"] += one.end && one.end->stop_token ? 1 : 0;
     }
@@ -215,6 +211,9 @@ void clients::check(const step_output& output) {
       check(first);
     }
     check(one);
+    if (!one.end) {
+      owe_mask(one.id);
+    }
   }
 }
 
@@ -233,8 +232,6 @@ void clients::check(const sequence_output& output) {
     open_ -= reader.dropped ? 0 : 1;
     seen_["failed sequences"] += output.end->reason == finish_reason::failed ? 1 : 0;
     source_.remember(followed_by(reader.spec.prompt, reader.expected));
-  } else {
-    owe_mask(output.id);
   }
 }
 

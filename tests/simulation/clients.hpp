@@ -28,12 +28,12 @@ public:
   /// Cancels an open sequence, at whatever stage it is.
   std::optional<sequence_id> drop_one();
 
-  /// Guesses how the plan's decodes go on, sometimes rightly.
-  void add_drafts(step_plan& plan);
+  /// What the cache manager is about to be told.
+  void note(const step_plan& plan);
   /// Plays a grammar: a masked sequence is owed a mask after it is queued, and after each output.
   void owe_mask(sequence_id id);
   bool owes_masks() const { return !owed_masks_.empty(); }
-  /// Some of those that are owed, in any order.
+  /// Some of those that are owed, in any order. Their forced tokens are mostly right.
   next_masks pay_masks();
 
   /// The cache manager has forgotten every sequence.
@@ -54,6 +54,7 @@ private:
     std::int32_t prefill_tokens = 0;
     /// As the cache manager knows them. After a cancellation they may be drawn without a mask.
     std::vector<token_id> generated;
+    std::vector<token_id> drafts;  ///< Of its last output.
     bool admitted = false;
     bool dropped = false;
 

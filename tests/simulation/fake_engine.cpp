@@ -30,7 +30,10 @@ fake_engine::fake_engine(cache_geometry geometry, const engine_options& options)
 
 void fake_engine::size_pool(cache_geometry geometry) {
   const worker_report report{
-      .geometry = geometry, .free_bytes = 1 << 30, .host = {1 << 30, 1 << 28}};
+      .geometry = geometry,
+      .free_bytes = 1 << 30,
+      .host = {1 << 30, 1 << 28},
+      .has_draft_head = options_.speculative_algorithm == draft_source::head};
   pool_ = cache::size_pool(options_, std::array{report});
 }
 
@@ -152,6 +155,7 @@ bool fake_engine::run_tier_jobs() {
 }
 
 void fake_engine::flush() {
+  scheduler_.forget_replies();
   builder_->flush();
   drain();
 }
@@ -192,7 +196,8 @@ void fake_engine::pay_masks() {
   std::erase_if(owed_masks_, [&](sequence_id id) {
     if (id != held_) {
       const reply& so_far = replies_.at(id);
-      scheduler_.on_masks({{fake_mask(id, so_far.prompt_tokens, so_far.tokens.size())}});
+      scheduler_.on_masks(
+          {{fake_mask(id, so_far.prompt_tokens, so_far.tokens.size(), so_far.drafts)}});
     }
     return id != held_;
   });
@@ -200,7 +205,7 @@ void fake_engine::pay_masks() {
 
 void fake_engine::plan() {
   pay_masks();
-  while (auto next = scheduler_.next_plan()) {
+  for (pass_on_masks(); auto next = scheduler_.next_plan(); pass_on_masks()) {
     cache::built_step built = builder_->build(std::move(*next));
     builder_->audit();
     if (built.batch) {
@@ -208,10 +213,13 @@ void fake_engine::plan() {
     }
     scheduler_.on_planned(std::move(built.planned));
   }
+  collect_output();
+}
+
+void fake_engine::pass_on_masks() {
   for (step_masks& complete : scheduler_.take_masks()) {
     masks_[complete.step] = std::move(complete.masks);
   }
-  collect_output();
 }
 
 void fake_engine::collect_output() {
@@ -220,8 +228,18 @@ void fake_engine::collect_output() {
     if (poison_ && output.id == poison_->first && output.end && output.end->error) {
       expected = {output};
     }
-    TROUPE_ENSURE(!expected.empty() && same_output(output, expected.front()));
-    expected.pop_front();
+    // A cold run has an output for each token.
+    sequence_output whole{.id = output.id};
+    do {
+      TROUPE_ENSURE(!expected.empty());
+      const sequence_output& next = expected.front();
+      std::ranges::copy(next.tokens, std::back_inserter(whole.tokens));
+      std::ranges::copy(next.scores, std::back_inserter(whole.scores));
+      std::ranges::copy(next.prompt_scores, std::back_inserter(whole.prompt_scores));
+      whole.end = next.end;
+      expected.pop_front();
+    } while (whole.tokens.size() < output.tokens.size());
+    TROUPE_ENSURE(same_output(output, whole));
     reply& answer = replies_.at(output.id);
     if (answer.tokens.empty()) {
       answer.first_step = std::ssize(batches_);
@@ -229,6 +247,7 @@ void fake_engine::collect_output() {
     answer.tokens.insert(answer.tokens.end(), output.tokens.begin(), output.tokens.end());
     answer.cache = output.cache;
     answer.end = output.end;
+    answer.drafts = output.drafts;
     if (!output.end && masked_.contains(output.id)) {
       owed_masks_.push_back(output.id);
     }

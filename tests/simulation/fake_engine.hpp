@@ -21,19 +21,22 @@ struct reply {
   std::vector<token_id> tokens;
   cache_usage cache;
   std::optional<generation_end> end;
-  std::int64_t first_step = 0;  ///< The number of steps that had run by its first output.
+  std::int64_t first_step = 0;   ///< The number of steps that had run by its first output.
+  std::vector<token_id> drafts;  ///< Of its last output.
 };
 
 /// Keeps two steps in flight and audits the cache after every plan. It throws if an output is not
 /// that of a cold run, so every test checks that too.
 class fake_engine {
 public:
-  /// `options.cache_memory` must be set.
+  /// `options.cache_memory` must be set. The model has a draft head if they ask for one.
   fake_engine(cache_geometry geometry, const engine_options& options);
 
   /// Returns the first sample's id. Their seeds count up from the spec's.
   sequence_id submit(sequence_spec spec, std::size_t samples = 1);
   void drop(sequence_id id);
+  /// Pays the masks that are owed, and plans what can be.
+  void plan();
   /// Runs the oldest batch. Returns false if there was none, or it lacks its masks.
   bool step();
   /// The worker dies with its batches, and a new one starts with an empty cache.
@@ -72,10 +75,10 @@ public:
 private:
   void size_pool(cache_geometry geometry);
   void start_worker();
-  void plan();
   bool run_tier_jobs();
   void collect_output();
   void pay_masks();
+  void pass_on_masks();
 
   bool holds_poison(const batch& work) const;
 

@@ -28,11 +28,24 @@ std::uint32_t mask_at(std::int32_t position) {
   return static_cast<std::uint32_t>(mix(position, 0)) | 0b111U;  // More than can be banned.
 }
 
-next_mask fake_mask(sequence_id id, std::int64_t prompt_tokens, std::size_t generated) {
-  return {.id = id,
-          .generated = static_cast<std::int32_t>(generated),
-          .allowed = {mask_at(static_cast<std::int32_t>(prompt_tokens + generated))},
-          .may_stop = true};
+next_mask fake_mask(sequence_id id, std::int64_t prompt_tokens, std::size_t generated,
+                    std::span<const token_id> drafts) {
+  auto position = static_cast<std::int32_t>(prompt_tokens + generated);
+  next_mask mask{.id = id,
+                 .generated = static_cast<std::int32_t>(generated),
+                 .allowed = {mask_at(position)},
+                 .may_stop = true};
+  for (const token_id draft : drafts) {
+    if (draft >= vocabulary || (mask_at(position) >> draft & 1U) == 0) {
+      break;
+    }
+    mask.after_drafts.push_back({draft, {mask_at(++position)}, true});
+  }
+  return mask;
+}
+
+bool fake_sampler::is_stop(token_id token) const {
+  return contains(setup_.stop_tokens, token);
 }
 
 fake_sampler::fake_sampler(seat_setup setup) : setup_(std::move(setup)) {
@@ -47,7 +60,7 @@ token_id fake_sampler::sample(word logits, std::int32_t position, std::uint32_t 
       setup_.sampling.has_penalties() ? mix(penalties_, setup_.prompt_tokens) : 0;
   auto token = static_cast<token_id>((mix(mix(logits, random), penalties) >> 32U) % vocabulary);
   while ((allowed >> token & 1U) == 0 ||
-         (position < setup_.banned_until && contains(setup_.banned_tokens, token))) {
+         (position < setup_.banned_until && contains(setup_.stop_tokens, token))) {
     token = (token + 1) % vocabulary;
   }
   penalties_ = mix(penalties_, token);
@@ -75,7 +88,7 @@ std::vector<sequence_output> run_cold(sequence_id id, const sequence_spec& spec,
 
   fake_sampler sampler({.sampling = spec.sampling,
                         .banned_until = prompt_tokens + spec.min_tokens,
-                        .banned_tokens = spec.stop_tokens,
+                        .stop_tokens = spec.stop_tokens,
                         .history = spec.prompt,
                         .prompt_tokens = prompt_tokens});
   std::vector<sequence_output> outputs;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "troupe/protocol/inner/batch.hpp"
@@ -56,7 +57,8 @@ token_score score_of(word logits, token_id token);
 
 /// Stands for a grammar: the tokens that a masked sequence may draw for `position`, as bits.
 std::uint32_t mask_at(std::int32_t position);
-next_mask fake_mask(sequence_id id, std::int64_t prompt_tokens, std::size_t generated);
+next_mask fake_mask(sequence_id id, std::int64_t prompt_tokens, std::size_t generated,
+                    std::span<const token_id> drafts = {});
 
 /// What a worker keeps in a seat.
 class fake_sampler {
@@ -65,6 +67,7 @@ public:
 
   token_id sample(word logits, std::int32_t position, std::uint32_t allowed);
   std::optional<token_id> last() const { return last_; }
+  bool is_stop(token_id token) const;
   bool scores_output() const { return setup_.output_logprobs; }
 
 private:

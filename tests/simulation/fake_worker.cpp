@@ -33,10 +33,13 @@ step_result fake_worker::sample(const batch& work, std::span<const token_mask> m
   step_result result{.step = work.step};
   double us = 2000;
   for (const batch_sequence& share : work.sequences) {
-    std::uint32_t allowed = ~0U;
+    std::vector<std::uint32_t> allowed(share.drafts.size() + 1, ~0U);
     if (share.masked) {
       TROUPE_ENSURE(!masks.empty() && masks.front().id == share.id);
-      allowed = masks.front().is_unread ? allowed : masks.front().allowed.at(0);
+      allowed = {masks.front().is_unread ? ~0U : masks.front().allowed.at(0)};
+      for (const auto& after : masks.front().after_drafts) {
+        allowed.push_back(after.at(0));
+      }
       masks = masks.subspan(1);
     }
     result.sequences.push_back(sample(share, allowed));
@@ -76,6 +79,7 @@ void fake_worker::check(const batch& work) {
   TROUPE_ENSURE(work.identity == binding_.identity && work.serial == batches_++);
   std::vector<const word*> written;
   std::int32_t tokens = 0;
+  std::int32_t chain_tokens = 0;
   std::int64_t checkpoints = 0;
   for (const batch_sequence& share : work.sequences) {
     TROUPE_ENSURE(std::ssize(share.pages) == pages_for(share.end()));
@@ -89,11 +93,14 @@ void fake_worker::check(const batch& work) {
     for (const checkpoint_write& checkpoint : share.checkpoints) {
       written.push_back(words_of(checkpoint.state).data());
     }
+    TROUPE_ENSURE(std::ssize(share.drafts) <= max_drafts);
+    chain_tokens += share.drafts.empty() ? 0 : share.length();
     tokens += share.length();
     checkpoints += std::ssize(share.checkpoints);
   }
   TROUPE_ENSURE(tokens > 0 || (work.sequences.empty() && work.seats.empty()));
-  TROUPE_ENSURE(tokens <= token_budget_ && checkpoints <= max_batch_checkpoints);
+  TROUPE_ENSURE(tokens <= token_budget_ && checkpoints <= max_batch_checkpoints &&
+                chain_tokens <= max_batch_chain_tokens);
   std::sort(written.begin(), written.end());
   TROUPE_ENSURE(std::adjacent_find(written.begin(), written.end()) == written.end());
   for (const batch_sequence& share : work.sequences) {
@@ -160,23 +167,32 @@ void fake_worker::forward(const batch_sequence& share) {
   TROUPE_ENSURE(result.prompt_scores.size() == share.scored_tokens.size());
 }
 
-/// Rejected drafts leave their rows behind, as on a device, but never reach the state.
-sequence_result fake_worker::sample(const batch_sequence& share, std::uint32_t allowed) {
+/// Rejected drafts leave their rows behind, as on a device, but never reach the state. The draft
+/// head is right four times in five.
+sequence_result fake_worker::sample(const batch_sequence& share,
+                                    std::span<const std::uint32_t> allowed) {
   auto& [sampler, pass, result] = seats_.at(share.seat.value());
   for (std::int32_t offset = 0; offset < std::ssize(share.drafts); ++offset) {
     row_of(share, pass.position + offset) = garbage;
   }
-  for (auto draft = share.drafts.begin(); share.sample; ++draft) {
+  const bool has_stopped =
+      !share.drafts.empty() &&
+      sampler->is_stop(share.tokens.empty() ? *sampler->last() : share.tokens[0]);
+  for (std::size_t at = 0; share.sample; ++at) {
     result.not_finite = result.not_finite || !pass.has_finite_logits;
-    result.tokens.push_back(sampler->sample(pass.logits(), pass.position, allowed));
+    const token_id token = sampler->sample(pass.logits(), pass.position, allowed[at]);
+    result.tokens.push_back(token);
     if (sampler->scores_output()) {
-      result.scores.push_back(score_of(pass.logits(), result.tokens.back()));
+      result.scores.push_back(score_of(pass.logits(), token));
     }
-    if (draft == share.drafts.end() || *draft != result.tokens.back()) {
+    if (at == share.drafts.size() || at + 1 == allowed.size() || has_stopped ||
+        sampler->is_stop(token) ||
+        (share.drafts[at] == head_draft ? mix(pass.logits(), 1) % 5 == 0
+                                        : share.drafts[at] != token)) {
       break;
     }
     word& row = row_of(share, pass.position);
-    row = pass.consume(*draft);
+    row = pass.consume(token);
   }
   if (share.state) {
     store(*share.state, pass.state);

@@ -47,7 +47,8 @@ private:
   word& row_of(const batch_sequence& share, std::int32_t position);
   fake_pass resume(const batch_sequence& share, std::int32_t position);
   void forward(const batch_sequence& share);
-  sequence_result sample(const batch_sequence& share, std::uint32_t allowed);
+  /// `allowed` has a mask for each draw that may count.
+  sequence_result sample(const batch_sequence& share, std::span<const std::uint32_t> allowed);
 
   bind_worker binding_;
   std::int32_t token_budget_;

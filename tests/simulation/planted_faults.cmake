@@ -2,7 +2,7 @@
 # Run as a script with FAULT and ORIGINAL set, this writes the altered file, <FAULT>.cpp.
 set(planted_faults skipped_translation misfiled_checkpoint uncleared_state leaked_lock shared_write
                    crossed_tenants starved_tenant published_draft read_without_mask
-                   missing_fence early_restore trusted_read)
+                   missing_fence early_restore trusted_read early_mask)
 
 # The virtual id, brought into range, stands for the physical one.
 set(skipped_translation_file actors/cache_manager/batch_builder.cpp)
@@ -54,6 +54,11 @@ set(published_draft_new "")
 set(read_without_mask_file actors/scheduler/scheduled_sequence.cpp)
 set(read_without_mask_old "leaving == departure_reason::abandoned")
 set(read_without_mask_new "false")
+
+# A step gets the mask that is meant for the step before it.
+set(early_mask_file actors/scheduler/masks.cpp)
+set(early_mask_old "reader->steps_in_flight > 1")
+set(early_mask_new "false")
 
 # An evicted entry's place is used again while its copy to the host is still to run.
 set(missing_fence_file actors/cache_manager/copy_fences.cpp)

@@ -12,7 +12,7 @@ scenario::scenario(dice& random)
       slowness(random.one_of({1, 1, 60})),
       device_lag(random.one_of({1, 2, 4, 6})),
       crowded(random.one_in(3)),
-      drafts(random.one_in(2)),
+      has_draft_head(random.one_in(2)),
       requests(random.between(4, crowded ? 8 : 24)),
       pace(crowded ? random.one_of({2, 16}) : random.one_of({1, 4, 16, 64})) {
   options.detach_step_actors = false;
@@ -31,6 +31,12 @@ scenario::scenario(dice& random)
   const std::int64_t extra = least * (crowded ? 1 : random.one_of({0, 1, 2, 3, 6, 30}));
   options.cache_memory = least + random.below(extra + 1);
   context_length = longest;
+
+  options.disable_speculation = random.one_in(3);
+  has_draft_head = has_draft_head && !options.disable_speculation;
+  if (random.one_in(2)) {
+    options.speculative_num_steps = random.between(1, max_drafts);
+  }
 
   options.tp_size = workers;
   restarts = random.one_of({0, 0, 0, 1, 2});

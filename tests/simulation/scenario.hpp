@@ -42,7 +42,7 @@ struct scenario {
   bool crowded = false;
   /// Prompts come back long after they have left a small pool, which is what it takes to restore.
   bool revisits = false;
-  bool drafts = false;
+  bool has_draft_head = false;
   std::int32_t tier_lag = 1;     ///< Turns that a worker takes for a tier's job, on average.
   std::int32_t disk_health = 0;  ///< One in so many of the disk's jobs fails; none if it is 0.
   std::int32_t restarts = 0;     ///< At most. A third could fail a request.

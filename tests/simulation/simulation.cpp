@@ -68,8 +68,10 @@ public:
     return {
         [](const worker_settings&, const peer_exchange&) { return worker_configured{}; },
         [this](load_model) {
-          return worker_report{
-              .geometry = world_.shape.geometry, .free_bytes = 1 << 30, .host = {1 << 30}};
+          return worker_report{.geometry = world_.shape.geometry,
+                               .free_bytes = 1 << 30,
+                               .host = {1 << 30},
+                               .has_draft_head = world_.shape.has_draft_head};
         },
         [this](const bind_worker& binding, const step_result_sink& results,
                const tier_report_sink& reports) {
@@ -186,7 +188,7 @@ worker_list spawn_workers(caf::actor_system& system, world& shared) {
   return workers;
 }
 
-/// Stands between the scheduler and the cache manager, to check plans and to add drafts.
+/// Stands between the scheduler and the cache manager, to check plans.
 class relay_shell {
 public:
   relay_shell(cache_manager_actor::pointer self, world* shared, cache_manager_actor real)
@@ -209,7 +211,7 @@ public:
 
 private:
   caf::result<step_planned> relay(step_plan& plan) {
-    world_.guard([&] { world_.users.add_drafts(plan); });
+    world_.guard([&] { world_.users.note(plan); });
     auto promise = self_->make_response_promise<step_planned>();
     compat::request(self_, real_, plan)
         .then(

@@ -45,6 +45,7 @@ BOOST_AUTO_TEST_CASE(every_output_is_that_of_a_cold_run_and_all_memory_comes_bac
                            "refused requests",
                            "flushes",
                            "accepted drafts",
+                           "accepted drafts under masks",
                            "rejected drafts",
                            "stops among drafts",
                            "draws that wait for a mask",

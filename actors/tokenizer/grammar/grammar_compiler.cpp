@@ -6,6 +6,7 @@
 
 #include <xgrammar/xgrammar.h>
 
+#include "troupe/actors/tokenizer/grammar/forced_text.hpp"
 #include "troupe/actors/tokenizer/grammar/reply_ebnf.hpp"
 #include "troupe/actors/tokenizer/grammar/string_limits.hpp"
 #include "troupe/actors/tokenizer/schema/json_syntax_rules.hpp"
@@ -61,18 +62,20 @@ public:
       for (std::int32_t index = 0; index < started.samples; ++index) {
         samples.push_back(
             {sequence_id(started.id.value() + index), xgrammar::GrammarMatcher(grammar_)});
-        masks.push_back(mask_for(samples.back(), rules));
+        masks.push_back(masks_for(samples.back(), rules, {}));
       }
     }
-    for (const auto& [id, tokens] : work.steps) {
+    for (const auto& [id, tokens, drafts] : work.steps) {
       auto& [rules, samples] = std::prev(requests_.upper_bound(request_id(id.value())))->second;
       sample& moved = samples.at(id.value() - rules.id.value());
-      for (const token_id token : tokens) {
-        TROUPE_ENSURE(moved.matcher.AcceptToken(token));
-        moved.string.read(model_.words()[token].bytes);
-        ++moved.generated;
+      for (std::size_t index = 0; index < tokens.size(); ++index) {
+        if (index > 0) {
+          mask_for(moved, rules);  // Filling a mask is what notes the limits that hold at a place.
+        }
+        accept(moved, tokens[index]);
+        moved.forced.advance(model_.words()[tokens[index]].bytes);
       }
-      masks.push_back(mask_for(moved, rules));
+      masks.push_back(masks_for(moved, rules, drafts));
     }
     for (const request_id ended : work.ended) {
       requests_.erase(ended);
@@ -86,12 +89,60 @@ private:
     xgrammar::GrammarMatcher matcher;
     std::int32_t generated = 0;
     string_counter string;
+    forced_text forced;
   };
 
   struct request {
     guided_request rules;
     std::vector<sample> samples;
   };
+
+  void accept(sample& moved, token_id token) const {
+    TROUPE_ENSURE(moved.matcher.AcceptToken(token));
+    moved.string.read(model_.words()[token].bytes);
+    ++moved.generated;
+  }
+
+  next_mask masks_for(sample& next, const guided_request& rules,
+                      std::span<const token_id> drafts) const {
+    if (rules.wants_forced_tokens && next.forced.is_used_up()) {
+      next.forced.reset(next.matcher.FindJumpForwardString());
+    }
+    next_mask masks = mask_for(next, rules);
+    masks.forced = next.forced.tokens(model_.encoder());
+    masks.after_drafts = walk_drafts(next, rules, masks.allowed, drafts);
+    return masks;
+  }
+
+  /// Goes along the drafts for as long as the grammar allows them, and comes back.
+  std::vector<draft_mask> walk_drafts(sample& next, const guided_request& rules,
+                                      const mask_words& first,
+                                      std::span<const token_id> drafts) const {
+    const auto is_stop = [&](token_id token) {
+      return std::ranges::count(model_.stop_tokens(), token) +
+                 std::ranges::count(rules.stop_tokens, token) >
+             0;
+    };
+    const string_counter string = next.string;
+    std::vector<draft_mask> masks;
+    for (const token_id draft : drafts) {
+      const mask_words& allowed = masks.empty() ? first : masks.back().allowed;
+      if (allowed.empty() || !is_allowed(allowed, draft) || is_stop(draft)) {
+        break;
+      }
+      accept(next, draft);
+      next_mask after = mask_for(next, rules);
+      masks.push_back({draft, std::move(after.allowed), after.may_stop});
+    }
+    if (const auto walked = static_cast<std::int32_t>(masks.size()); walked > 0) {
+      next.matcher.Rollback(walked);
+      next.generated -= walked;
+      next.string = string;
+      mask_for(next, rules);  // A rollback forgets the limits that this place's mask had noted.
+    }
+    std::erase_if(masks, [](const draft_mask& mask) { return mask.allowed.empty(); });  // The last.
+    return masks;
+  }
 
   /// The grammar wins: nothing stops a reply that is not whole, and one that can only stop does.
   next_mask mask_for(sample& next, const guided_request& rules) const {

@@ -26,8 +26,9 @@ public:
   bool has_unknown_call_format() const {
     return chat_ && (tool_chat_ ? tool_chat_ : chat_)->has_unknown_call_format();
   }
-  /// Needs a vocabulary.
-  const vocabulary& words() const { return encoder_.value().words(); }
+  // These two need a vocabulary.
+  const text_encoder& encoder() const { return encoder_.value(); }
+  const vocabulary& words() const { return encoder().words(); }
   const reply_markup& markup() const { return markup_; }
   std::int32_t vocab_size() const { return vocab_size_; }
   /// The model's and the tokenizer's, ascending.

@@ -13,18 +13,32 @@ std::int32_t block_context::reserve_products(weight_pieces pieces) const {
   return rows;
 }
 
-block_pass block_context::between(stack_id in, stack_id out, block_core core) const {
+block_pass block_context::between(stack_id in, stack_id out, block_core core,
+                                  block_fold fold) const {
   const weight_pieces first = weights.pieces(in);
   const weight_pieces last = weights.pieces(out);
   const auto tokens = setup.limits.tokens;
   const auto projected = work.reserve<bf16>("projected", tokens, reserve_products(first));
   const auto mixed = work.reserve<bf16>("mixed", tokens, last.front().columns);
   reserve_products(last);
-  return [first, last, projected, mixed, core = std::move(core), &device = setup.device](
+  std::optional<work_matrix<bf16>> kept;
+  if (fold) {
+    kept = work.reserve<bf16>("chains " + std::to_string(folds.size()), setup.limits.chain_tokens,
+                              projected.columns);
+    folds.push_back({std::move(fold), *kept});
+  }
+  return [first, last, projected, mixed, kept, core = std::move(core), &device = setup.device](
              matrix<bf16> result, matrix<const bf16> x, const forward_step& step) {
     device.stacked_linear({projected.view(x.rows), x, first});
     core(mixed.view(x.rows), projected.view(x.rows), step);
-    device.stacked_linear({result, mixed.view(x.rows), last});
+    if (kept) {
+      const auto padded = static_cast<std::int32_t>(projected.stride());
+      device.select_rows({kept->view(step.tables.chain_rows()).column_range(0, padded),
+                          step.tables.of_chains(projected.view(x.rows))});
+    }
+    if (!step.only_stores) {
+      device.stacked_linear({result, mixed.view(x.rows), last});
+    }
   };
 }
 

@@ -25,8 +25,11 @@ struct model_setup {
 struct forward_step {
   const step_tables& tables;
   const pool_memory& pool;
-  const token_id* seat_tokens;
-  std::int32_t* distinct_experts;  ///< One for each mixture of experts, written by the pass.
+  const kernels::seat_state* seats;
+  /// One for each mixture of experts, written by the pass.
+  std::int32_t* distinct_experts = nullptr;
+  /// The pass ends when its first block, which attends over pages, has stored its rows.
+  bool only_stores = false;
 };
 
 /// Queues a block's operations on the normed rows `x`. A pass may be recorded in a graph, so it
@@ -40,6 +43,16 @@ using block_core =
     std::function<void(kernels::matrix<kernels::bf16> out, kernels::matrix<kernels::bf16> projected,
                        const forward_step& step)>;
 
+/// Advances a block's states along chains, given their rows of `projected` as its core left them.
+using block_fold =
+    std::function<void(kernels::backend& device, kernels::matrix<const kernels::bf16> projected,
+                       const pool_memory& pool, const kernels::chain_tables& chains)>;
+
+struct kept_fold {
+  block_fold fold;
+  work_matrix<kernels::bf16> projected;
+};
+
 /// What blocks are built from, one after the other. A pass may refer to the device, the weights and
 /// the workspace, but not to the context itself.
 struct block_context {
@@ -50,12 +63,13 @@ struct block_context {
   const float* rotary_frequencies;
   step_cost& cost;  ///< A block corrects it for attention, and for weights that a token skips.
   std::int32_t& expert_layers;
+  std::vector<kept_fold>& folds;
   cache_geometry before;  ///< What the earlier blocks keep in the pool.
 
   /// Tells the device of the products with these pieces, and returns their rows.
   std::int32_t reserve_products(kernels::weight_pieces pieces) const;
-  /// The pass `out * core(in * x)`.
-  block_pass between(stack_id in, stack_id out, block_core core) const;
+  /// The pass `out * core(in * x)`. A block that has a state gives a `fold`.
+  block_pass between(stack_id in, stack_id out, block_core core, block_fold fold = {}) const;
 };
 
 kernels::activation activation_of(const activation_spec& spec);

@@ -45,24 +45,26 @@ block_pass build(const delta_block& block, const block_context& context) {
                             .norm_epsilon = context.spec.norm_epsilon};
   device.reserve_kda(block.heads);
 
-  const auto core = [&device, weights, before = context.before](
-                        matrix<bf16> out, matrix<bf16> projected, const forward_step& step) {
-    const auto inputs = split_inputs(projected, weights);
-    const auto slots = step.pool.states(before, weights.heads * kda_matrix_size);
-    const auto decodes = step.tables.decode_rows;
-    device.kda_decode({.out = out.row_range(0, decodes),
-                       .in = inputs.row_range(0, decodes),
-                       .weights = weights,
-                       .slots = slots,
-                       .states = step.tables.decode_states});
-    device.kda_prefill({.out = out.row_range(decodes, out.rows - decodes),
-                        .in = inputs.row_range(decodes, out.rows - decodes),
-                        .weights = weights,
-                        .slots = slots,
-                        .sequences = step.tables.state_sequences,
-                        .chunks = step.tables.state_chunks});
+  const auto slots_in = [weights, before = context.before](const pool_memory& pool) {
+    return pool.states(before, weights.heads * kda_matrix_size);
   };
-  return context.between(block.in, block.out, core);
+  const auto core = [&device, weights, slots_in](matrix<bf16> out, matrix<bf16> projected,
+                                                 const forward_step& step) {
+    const auto& tables = step.tables;
+    const auto inputs = split_inputs(projected, weights);
+    const auto slots = slots_in(step.pool);
+    device.kda_decode(
+        {tables.of_decodes(out), tables.of_decodes(inputs), weights, slots, tables.decode_states});
+    device.kda_chains(
+        {tables.of_chains(out), tables.of_chains(inputs), weights, slots, tables.for_chains()});
+    device.kda_prefill({tables.of_prefills(out), tables.of_prefills(inputs), weights, slots,
+                        tables.state_sequences, tables.state_chunks});
+  };
+  const auto fold = [weights, slots_in](backend& on, matrix<const bf16> projected,
+                                        const pool_memory& pool, const chain_tables& chains) {
+    on.kda_chains({{}, split_inputs(projected, weights), weights, slots_in(pool), chains});
+  };
+  return context.between(block.in, block.out, core, fold);
 }
 
 }  // namespace troupe::worker

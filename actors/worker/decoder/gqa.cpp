@@ -31,12 +31,14 @@ block_core over_pages(const attention_layer& layer) {
     const auto& tables = step.tables;
     const auto cache = step.pool.rows(layer.before, layer.shape.cached_width());
     layer.store(cache, projected, tables);
-    const auto attend = [&](std::int32_t first, std::int32_t count,
+    if (step.only_stores) {
+      return;
+    }
+    const auto attend = [&](matrix<bf16> results, matrix<bf16> rows,
                             mirrored<paged_sequence> sequences) {
-      const auto rows = projected.row_range(first, count);
       layer.device.gqa_attend(
           {.shape = layer.shape,
-           .out = out.row_range(first, count),
+           .out = results,
            .queries = rows.column_range(0, layer.shape.query_width()),
            .gates = rows.column_range(layer.qkv_width(), rows.columns - layer.qkv_width()),
            .cache = cache,
@@ -44,28 +46,40 @@ block_core over_pages(const attention_layer& layer) {
            .pages = tables.pages,
            .scoring = layer.scoring});
     };
-    attend(0, tables.decode_rows, tables.decode_attention);
-    attend(tables.decode_rows, tables.rows - tables.decode_rows, tables.prefill_attention);
+    attend(tables.of_decodes(out), tables.of_decodes(projected), tables.decode_attention);
+    attend(tables.of_chains(out), tables.of_chains(projected), tables.chain_attention);
+    attend(tables.of_prefills(out), tables.of_prefills(projected), tables.prefill_attention);
   };
 }
 
-block_core over_window(const attention_layer& layer, std::int32_t window) {
-  return [layer, window](matrix<bf16> out, matrix<bf16> projected, const forward_step& step) {
-    TROUPE_ENSURE(projected.columns == layer.qkv_width());  // A window has no output gate.
-    layer.store({}, projected, step.tables);
-    const auto op = [&]<class Tables>(std::int32_t first, std::int32_t count, Tables tables) {
-      return window_op<Tables>{
-          .shape = layer.shape,
-          .out = out.row_range(first, count),
-          .qkv = projected.row_range(first, count),
-          .scoring = layer.scoring,
-          .rings = step.pool.rings(layer.before, window, layer.shape.cached_width()),
-          .tables = tables};
-    };
-    const auto decodes = step.tables.decode_rows;
-    layer.device.window_decode(op(0, decodes, step.tables.for_decode()));
-    layer.device.window_prefill(op(decodes, out.rows - decodes, step.tables.for_prefill()));
+block_pass over_window(const gqa_block& block, const attention_layer& layer,
+                       const block_context& context) {
+  const auto op = [layer, window = block.window]<class Tables>(
+                      matrix<bf16> out, matrix<const bf16> qkv, const pool_memory& pool,
+                      const Tables& tables) {
+    return window_op<Tables>{.shape = layer.shape,
+                             .out = out,
+                             .qkv = qkv,
+                             .scoring = layer.scoring,
+                             .rings = pool.rings(layer.before, window, layer.shape.cached_width()),
+                             .tables = tables};
   };
+  const auto core = [layer, op](matrix<bf16> out, matrix<bf16> qkv, const forward_step& step) {
+    TROUPE_ENSURE(qkv.columns == layer.qkv_width());  // A window has no output gate.
+    const auto& tables = step.tables;
+    layer.store({}, qkv, tables);
+    layer.device.window_decode(
+        op(tables.of_decodes(out), tables.of_decodes(qkv), step.pool, tables.for_decode()));
+    layer.device.window_chains(
+        op(tables.of_chains(out), tables.of_chains(qkv), step.pool, tables.for_chains()));
+    layer.device.window_prefill(
+        op(tables.of_prefills(out), tables.of_prefills(qkv), step.pool, tables.for_prefill()));
+  };
+  const auto fold = [op](backend& on, matrix<const bf16> qkv, const pool_memory& pool,
+                         const chain_tables& chains) {
+    on.window_chains(op({}, qkv, pool, chains));
+  };
+  return context.between(block.in, block.out, core, fold);
 }
 
 }  // namespace
@@ -83,12 +97,13 @@ block_pass build(const gqa_block& block, const block_context& context) {
                    .pairs = static_cast<std::int32_t>(rotary.frequencies.size()),
                    .rotary_factor = rotary.factor,
                    .bias = loaded.floats(block.in_bias)},
-      .scoring = {block.score_scale, block.out_scale, loaded.floats(block.sinks)},
+      .scoring = {block.score_scale, block.out_scale, loaded.floats(block.sinks),
+                  block.hides_first_key ? 1 : 0},
       .before = context.before};
   const auto pair_flops = std::int64_t{4} * layer.shape.query_width();
   if (block.window > 0) {
     context.cost.token_flops += block.window * pair_flops;
-    return context.between(block.in, block.out, over_window(layer, block.window));
+    return over_window(block, layer, context);
   }
   layer.device.reserve_gqa(layer.shape);
   context.cost.pair_flops += pair_flops;

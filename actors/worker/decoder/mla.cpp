@@ -44,7 +44,8 @@ block_pass build(const mla_block& block, const block_context& context) {
                            .pages = tables.pages});
     };
     absorb(0, tables.decode_rows, tables.decode_attention);
-    absorb(tables.decode_rows, tables.absorbed_rows, tables.absorbed_attention);
+    absorb(tables.decode_rows, tables.chained_rows, tables.chain_attention);
+    absorb(tables.chained_rows, tables.absorbed_rows, tables.absorbed_attention);
 
     const auto rest = tables.rows - tables.absorbed_rows;
     for (const auto& blocks : tables.expansion_rounds) {

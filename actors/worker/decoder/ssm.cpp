@@ -54,26 +54,34 @@ block_pass build(const ssm_block& block, const block_context& context) {
   device.reserve_ssm(shape);
   context.cost.token_flops += 4 * shape.head_floats() * shape.heads;
 
-  const auto core = [&device, shape, weights, gate = build_gate(block, context),
-                     before = context.before](matrix<bf16> out, matrix<bf16> projected,
-                                              const forward_step& step) {
-    const auto op = [&]<class Tables>(std::int32_t first, std::int32_t count, Tables tables) {
-      const auto rows = projected.row_range(first, count);
-      return ssm_op<Tables>{
-          .shape = shape,
-          .out = out.row_range(first, count),
-          .in = rows.column_range(shape.width(), shape.channels()),
-          .step_logits = rows.column_range(shape.width() + shape.channels(), shape.heads),
-          .weights = weights,
-          .slots = step.pool.states(before, shape.heads * shape.head_floats()),
-          .tables = tables};
-    };
-    const auto decodes = step.tables.decode_rows;
-    device.ssm_decode(op(0, decodes, step.tables.for_decode()));
-    device.ssm_prefill(op(decodes, out.rows - decodes, step.tables.for_prefill()));
-    gate(out, projected.column_range(0, shape.width()));
+  const auto op = [shape, weights, before = context.before]<class Tables>(
+                      matrix<bf16> out, matrix<const bf16> projected, const pool_memory& pool,
+                      const Tables& tables) {
+    return ssm_op<Tables>{
+        .shape = shape,
+        .out = out,
+        .in = projected.column_range(shape.width(), shape.channels()),
+        .step_logits = projected.column_range(shape.width() + shape.channels(), shape.heads),
+        .weights = weights,
+        .slots = pool.states(before, shape.heads * shape.head_floats()),
+        .tables = tables};
   };
-  return context.between(block.in, block.out, core);
+  const auto core = [&device, op, gate = build_gate(block, context)](
+                        matrix<bf16> out, matrix<bf16> projected, const forward_step& step) {
+    const auto& tables = step.tables;
+    device.ssm_decode(
+        op(tables.of_decodes(out), tables.of_decodes(projected), step.pool, tables.for_decode()));
+    device.ssm_chains(
+        op(tables.of_chains(out), tables.of_chains(projected), step.pool, tables.for_chains()));
+    device.ssm_prefill(op(tables.of_prefills(out), tables.of_prefills(projected), step.pool,
+                          tables.for_prefill()));
+    gate(out, projected.column_range(0, out.columns));
+  };
+  const auto fold = [op](backend& on, matrix<const bf16> projected, const pool_memory& pool,
+                         const chain_tables& chains) {
+    on.ssm_chains(op({}, projected, pool, chains));
+  };
+  return context.between(block.in, block.out, core, fold);
 }
 
 }  // namespace troupe::worker

@@ -145,6 +145,7 @@ void cuda_backend::gqa_attend(const gqa_attend_op& op) {
   for (const paged_sequence& sequence : op.sequences.host) {
     most_tokens = std::max(most_tokens, sequence.tokens);
   }
+  TROUPE_ENSURE(most_tokens == 1 || op.scoring.first_key == 0);
   const int most_queries = most_tokens * op.shape.group();
   auto kernel = decode_kernel(context_, op.shape.head_size);
   if (most_tokens > 1 && most_queries > kernel.sizes.strip_queries) {

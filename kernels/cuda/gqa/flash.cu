@@ -32,8 +32,8 @@ struct paged_keys {
 
   template <int Size>
   __device__ __forceinline__ void hide(float (&scores)[Size], int key) const {
-    if (key + 2 * Size > seen_by_all) {
-      hide_outside(scores, 0, {seen[0] - key, seen[1] - key});
+    if (key + 2 * Size > seen_by_all || key < plan.op.scoring.first_key) {
+      hide_outside(scores, plan.op.scoring.first_key - key, {seen[0] - key, seen[1] - key});
     }
   }
 };

@@ -22,6 +22,12 @@ __device__ token_run run_of_block(const window_op<decode_tables>& op) {
   return {{op.rings, op.keys_and_values(), op.tables, token}, token, 1};
 }
 
+__device__ token_run run_of_block(const window_op<chain_tables>& op) {
+  const int index = static_cast<int>(blockIdx.x);
+  const token_chain chain = op.tables.chains.device[index];
+  return {{op.rings, op.keys_and_values(), op.tables, index}, chain.first_token, chain.tokens};
+}
+
 __device__ token_run run_of_block(const window_op<prefill_tables>& op) {
   const state_chunk chunk = op.tables.chunks.device[blockIdx.x];
   return {{op.rings, op.keys_and_values(), op.tables, op.tables.sequences.device[chunk.sequence]},
@@ -107,18 +113,34 @@ void launch_window(const context& on, const window_op<Tables>& op, int runs, int
          op, log2_e * op.scoring.of_products(op.shape.head_size));
 }
 
+/// With narrow heads, a window of 128 tokens is all under way at once.
+template <int HeadSize>
+using few_tokens_block = flash_block<HeadSize, 1, 4096 / HeadSize, 3>;
+
 }  // namespace
 }  // namespace gqa
 
 void cuda_backend::window_decode(const window_op<decode_tables>& op) {
   if (!op.out.empty()) {
     gqa::for_head_size(op.shape.head_size, [&](auto size) {
-      constexpr int channels = decltype(size)::value;
-      // With narrow heads, a window of 128 tokens is all under way at once.
-      using block = gqa::flash_block<channels, 1, 4096 / channels, 3>;
+      using block = gqa::few_tokens_block<decltype(size)::value>;
       gqa::launch_window<block>(context_, op, op.out.rows, 1);
     });
   }
+}
+
+void cuda_backend::window_chains(const window_op<chain_tables>& op) {
+  if (op.tables.chains.empty()) {
+    return;
+  }
+  if (op.tables.folds()) {
+    keep_rows(context_, op.rings, op.keys_and_values(), op.tables);
+    return;
+  }
+  gqa::for_head_size(op.shape.head_size, [&](auto size) {
+    using block = gqa::few_tokens_block<decltype(size)::value>;
+    gqa::launch_window<block>(context_, op, op.tables.chains.size(), max_chain_tokens);
+  });
 }
 
 void cuda_backend::window_prefill(const window_op<prefill_tables>& op) {

@@ -55,11 +55,19 @@ struct held_logits {
     }
   }
 
-  __device__ void apply_penalties(const std::uint32_t* counts, const sampler_row& row) {
+  __device__ void apply_penalties(const sample_op& op, const sampler_row& row) {
+    const std::uint32_t* const counts = op.token_counts.row(row.seat.value());
     std::uint32_t entries[tokens_per_thread];
 #pragma unroll
     for (int at = 0; at < tokens_per_thread; ++at) {
       entries[at] = isfinite(values[at]) ? counts[token(at)] : 0;
+    }
+    for (int draft = 1; draft <= row.drafts; ++draft) {
+      const token_id drafted = op.input(row, draft);
+#pragma unroll
+      for (int at = 0; at < tokens_per_thread; ++at) {
+        entries[at] += isfinite(values[at]) && token(at) == drafted ? 1 : 0;
+      }
     }
 #pragma unroll
     for (int at = 0; at < tokens_per_thread; ++at) {
@@ -200,10 +208,13 @@ __global__ void __launch_bounds__(team_block_threads, blocks_per_multiprocessor)
   const sampler_row row = op.rows.device[index];
   held_logits logits(op.logits.row(index), op.logits.columns);
   if (row.has_penalties) {
-    logits.apply_penalties(op.token_counts.row(row.seat.value()), row);
+    logits.apply_penalties(op, row);
   }
   if (row.biases > 0) {
     logits.apply_biases(op.biases + row.first_bias, row.biases, biases_then_scores);
+  }
+  if (row.bans_in_force() > 0) {
+    logits.apply_biases(op.biases + row.first_bias + row.biases, row.bans, biases_then_scores);
   }
   if (row.mask != no_mask) {
     logits.apply_mask(op.masks.row(row.mask));
@@ -216,11 +227,7 @@ __global__ void __launch_bounds__(team_block_threads, blocks_per_multiprocessor)
     token = draw_token(adjusted, row, peak.logit, op.logits.columns);
   }
   if (row_team::is_leader()) {
-    op.tokens[index] = token;
-    op.seat_tokens[row.seat.value()] = token == no_token ? 0 : token;
-    if (row.has_penalties && token != no_token) {
-      ++op.token_counts.row(row.seat.value())[token];
-    }
+    op.deliver(index, token);
   }
 }
 

@@ -1,11 +1,13 @@
-// One token of Mamba-2 for each sequence. The time is that of reading and writing the states, so a
-// block asks for its 32 KiB of one first, and convolves its inputs while they arrive.
+// Mamba-2 a token at a time, for decodes and chains. The time is that of reading and writing the
+// states, so a block asks for its 32 KiB of one first, and convolves its inputs while they arrive.
 //
-// Every block of a group convolves B and C for itself. That needs no order among them: the row of
-// the history that one of them writes is the one that no tap reaches.
+// Every block of a group convolves B and C for itself. In a decode that needs no order among them:
+// the row of the history that one of them writes is the one that no tap reaches. A chain's rows are
+// filed by a second kernel.
 #include "troupe/kernels/cuda/cuda_backend.hpp"
 #include "troupe/kernels/cuda/global_memory.cuh"
 #include "troupe/kernels/cuda/launch.cuh"
+#include "troupe/kernels/cuda/rings.hpp"
 #include "troupe/kernels/cuda/ssm/inputs.cuh"
 
 namespace troupe::kernels::cuda {
@@ -17,10 +19,26 @@ constexpr int threads = 256;
 constexpr int depth = 8;
 constexpr int slab_floats = threads * depth * 4;
 
-/// Blocks are [slabs of a head's rows, heads, tokens].
-template <int StateSize>
-__global__ void __launch_bounds__(threads, 3)
-    decode(const __grid_constant__ ssm_op<decode_tables> op) {
+/// What a block does with which rows.
+struct token_run {
+  int first_token;
+  int tokens;
+  bool advances;
+};
+
+__device__ token_run run_of(const decode_tables& /*tables*/, int sequence) {
+  return {sequence, 1, true};
+}
+
+__device__ token_run run_of(const chain_tables& tables, int sequence) {
+  const token_chain chain = tables.chains.device[sequence];
+  return {chain.first_token, tables.tokens_of(chain), tables.folds()};
+}
+
+/// Blocks are [slabs of a head's rows, heads, sequences].
+template <int StateSize, class Tables>
+__global__ void __launch_bounds__(threads, 3) follow(const __grid_constant__ ssm_op<Tables> op) {
+  constexpr bool is_decode = std::is_same_v<Tables, decode_tables>;
   constexpr int slab_rows = slab_floats / StateSize;
   constexpr int row_threads = StateSize / 4;
   constexpr int pass_rows = threads / row_threads;
@@ -32,10 +50,10 @@ __global__ void __launch_bounds__(threads, 3)
   allow_next_kernel();
   const ssm_shape& shape = op.shape;
   const int thread = static_cast<int>(threadIdx.x), head = static_cast<int>(blockIdx.y);
-  const int token = static_cast<int>(blockIdx.z), group = head / shape.group_heads();
+  const int sequence = static_cast<int>(blockIdx.z), group = head / shape.group_heads();
   const int first_row = head * shape.head_size + static_cast<int>(blockIdx.x) * slab_rows;
   const int rows = min(slab_rows, (head + 1) * shape.head_size - first_row);
-  const recent_rows history(op.history(), op.in, op.tables, token);
+  const recent_rows history(op.history(), op.in, op.tables, sequence);
   auto* const slab = reinterpret_cast<float4*>(op.slots.matrices(history.state) +
                                                std::int64_t{first_row} * StateSize);
   if (thread == 0) {
@@ -52,60 +70,81 @@ __global__ void __launch_bounds__(threads, 3)
   const float skip = op.weights.skip[head];
   await_inputs();
 
+  const token_run run = run_of(op.tables, sequence);
   uint2 inputs[ssm_conv_width] = {};
+  const auto load_inputs = [&](int token) {
 #pragma unroll
-  for (int tap = 0; tap < ssm_conv_width; ++tap) {
-    if (convolves) {
-      const bf16* const row = history.at(history.start + tap + 1 - ssm_conv_width);
-      inputs[tap] = *reinterpret_cast<const uint2*>(row + channel);
+    for (int tap = 0; tap < ssm_conv_width; ++tap) {
+      if (convolves) {
+        const bf16* const row = history.at(history.start + token + tap + 1 - ssm_conv_width);
+        inputs[tap] = *reinterpret_cast<const uint2*>(row + channel);
+      }
     }
-  }
-  const bf16 step_logit = op.step_logits.row(token)[head];
+    return op.step_logits.row(run.first_token + token)[head];
+  };
+  bf16 step_logit = load_inputs(0);
   const auto row_of = [&](int pass) { return pass * pass_rows + thread / row_threads; };
   float4 state[depth];
 #pragma unroll
   for (int pass = 0; pass < depth; ++pass) {
     state[pass] = row_of(pass) < rows ? __ldcs(slab + pass * threads + thread) : float4{};
   }
-  if (convolves) {
-    convolved[thread] = conv.apply(inputs);
-    if (x_index >= 0 || first_row == group * shape.group_heads() * shape.head_size) {
-      *reinterpret_cast<uint2*>(history.rings.row(history.state, history.start) + channel) =
-          inputs[ssm_conv_width - 1];
-    }
-  }
-  const token_step step = steps.of(step_logit);
-  const float decay = exp2f(step.log_decay);
-  __syncthreads();
 
-  const float4 b = convolved[thread % row_threads];
-  const float4 c = convolved[row_threads + thread % row_threads];
-  const auto* const x = reinterpret_cast<const float*>(convolved + 2 * row_threads);
-#pragma unroll
-  for (int pass = 0; pass < depth; ++pass) {
-    const bool exists = row_of(pass) < rows;
-    const float added = exists ? step.size * x[row_of(pass)] : 0;
-    const float4 s = state[pass];
-    const float4 next{decay * s.x + added * b.x, decay * s.y + added * b.y,
-                      decay * s.z + added * b.z, decay * s.w + added * b.w};
-    if (exists) {
-      __stcs(slab + pass * threads + thread, next);
+  for (int token = 0; token < run.tokens; ++token) {
+    const bool is_last = token + 1 == run.tokens;
+    if (convolves) {
+      convolved[thread] = conv.apply(inputs);
+      if (is_decode &&
+          (x_index >= 0 || first_row == group * shape.group_heads() * shape.head_size)) {
+        *reinterpret_cast<uint2*>(history.rings.row(history.state, history.start) + channel) =
+            inputs[ssm_conv_width - 1];
+      }
     }
-    constexpr int lanes = row_threads / row_warps;
-    const float read = warp_sum<lanes>(next.x * c.x + next.y * c.y + next.z * c.z + next.w * c.w);
-    if (thread % lanes == 0) {
-      reads[row_of(pass)][thread % row_threads / lanes] = read;
+    const token_step step = steps.of(step_logit);
+    const float decay = exp2f(step.log_decay);
+    if (!is_last) {
+      step_logit = load_inputs(token + 1);
+    }
+    __syncthreads();
+
+    const float4 b = convolved[thread % row_threads];
+    const float4 c = convolved[row_threads + thread % row_threads];
+    const auto* const x = reinterpret_cast<const float*>(convolved + 2 * row_threads);
+    float y = thread < rows ? skip * x[thread] : 0;
+#pragma unroll
+    for (int pass = 0; pass < depth; ++pass) {
+      const bool exists = row_of(pass) < rows;
+      const float added = exists ? step.size * x[row_of(pass)] : 0;
+      float4& s = state[pass];
+      s = {decay * s.x + added * b.x, decay * s.y + added * b.y, decay * s.z + added * b.z,
+           decay * s.w + added * b.w};
+      if (exists && is_last && run.advances) {
+        __stcs(slab + pass * threads + thread, s);
+      }
+      constexpr int lanes = row_threads / row_warps;
+      const float read = warp_sum<lanes>(s.x * c.x + s.y * c.y + s.z * c.z + s.w * c.w);
+      if (thread % lanes == 0) {
+        reads[row_of(pass)][thread % row_threads / lanes] = read;
+      }
+    }
+    __syncthreads();
+    if (thread < rows && !op.out.empty()) {
+#pragma unroll
+      for (const float part : reads[thread]) {
+        y += part;
+      }
+      op.out.row(run.first_token + token)[first_row + thread] = narrow(y);
     }
   }
-  __syncthreads();
-  if (thread < rows) {
-    float y = skip * x[thread];
-#pragma unroll
-    for (const float part : reads[thread]) {
-      y += part;
-    }
-    op.out.row(token)[first_row + thread] = narrow(y);
-  }
+}
+
+template <class Tables>
+void launch_follow(const context& on, const ssm_op<Tables>& op, int sequences) {
+  const auto slabs = ceil_div(static_cast<int>(op.shape.head_floats()), slab_floats);
+  for_state_size(op.shape.state_size, [&](auto size) {
+    launch(on, follow<decltype(size)::value, Tables>,
+           {dim3(slabs, op.shape.heads, sequences), threads}, op);
+  });
 }
 
 }  // namespace
@@ -113,11 +152,17 @@ __global__ void __launch_bounds__(threads, 3)
 
 void cuda_backend::ssm_decode(const ssm_op<decode_tables>& op) {
   if (!op.out.empty()) {
-    const auto slabs = ceil_div(static_cast<int>(op.shape.head_floats()), ssm::slab_floats);
-    ssm::for_state_size(op.shape.state_size, [&](auto size) {
-      launch(context_, ssm::decode<decltype(size)::value>,
-             {dim3(slabs, op.shape.heads, op.out.rows), ssm::threads}, op);
-    });
+    ssm::launch_follow(context_, op, op.out.rows);
+  }
+}
+
+void cuda_backend::ssm_chains(const ssm_op<chain_tables>& op) {
+  if (op.tables.chains.empty()) {
+    return;
+  }
+  ssm::launch_follow(context_, op, op.tables.chains.size());
+  if (op.tables.folds()) {
+    keep_rows(context_, op.history(), op.in, op.tables);
   }
 }
 

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from troupe_tools import DEMO_MODEL, ROOT
-from troupe_tools.benchmark import kernel_report, programs, report, tiers, traffic
+from troupe_tools.benchmark import drafts, kernel_report, programs, report, tiers, traffic
 from troupe_tools.benchmark.plot import plot_decodes
 from troupe_tools.benchmark.workloads import ENDLESS_SCHEMA, Result, Workloads, decode_name
 from troupe_tools.cli import positive, start_server
@@ -21,7 +21,7 @@ from troupe_tools.client import Client, Json
 PRESETS = sorted(path.name for path in (ROOT / "config/models").iterdir() if path != DEMO_MODEL)
 BASELINE_PRESET = "kimi-linear-48b"
 USUAL_KINDS = ("decode", "cold", "cached")
-KINDS = (*USUAL_KINDS, "fresh", "long", "host", "disk", "agents")
+KINDS = (*USUAL_KINDS, "fresh", "long", "host", "disk", "agents", "drafted", "rewrite")
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -40,6 +40,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--new-tokens", type=positive, default=17, help="tokens after the cached ones")
     add("--fresh-requests", type=positive, default=512, help="requests that never hit")
     add("--long-tokens", type=positive, default=262144, help="a prompt beside decoding streams")
+    add("--message", default=drafts.REWRITE, help="what a model is asked to rewrite, and how")
     add("--repeats", type=positive, default=5, help="first tokens to take the median of")
     add("--temperature", type=float, default=0.0)
     add("--top-p", type=float, default=1.0)
@@ -74,6 +75,11 @@ def measure(work: Workloads, args: argparse.Namespace) -> Iterator[Result]:
         yield tiers.from_host(work, args.cached_tokens, args.new_tokens, args.repeats)
     if "agents" in args.only:
         yield tiers.agents(work, args.cached_tokens)
+    if "drafted" in args.only:
+        for sequences in args.sequences:
+            yield drafts.drafted_step(work, sequences, args.context, args.steps or 160)
+    if "rewrite" in args.only:
+        yield drafts.rewrite(work, args.message, args.repeats)
 
 
 def time_server(server: Client, args: argparse.Namespace, baseline: list[Json]) -> Json:
@@ -116,6 +122,8 @@ def main() -> int:
             "--load-format",
             "dummy",
         ]
+    if "rewrite" not in args.only and not any("speculat" in flag for flag in flags):
+        flags.append("--disable-speculation")  # Random weights may repeat themselves.
     # These take turns, since each needs most of the GPU's memory.
     baseline = programs.time_baseline("kernels", "steps") if args.baseline else []
     figures: Json = {"results": [], "baseline": baseline}

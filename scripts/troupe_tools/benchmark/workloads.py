@@ -118,6 +118,8 @@ class Workloads:
         disturbed = any(after[key] != before[key] for key in ("prefill_tokens", "preemptions"))
         if disturbed or not before["running"] == after["running"] == sequences:
             result.faults.append(f"the steps were not decodes of {sequences} sequences alone")
+        if after["accepted_draft_tokens"] != before["accepted_draft_tokens"]:
+            result.faults.append("drafts were accepted; give the server --disable-speculation")
         if cpu > MOST_CLIENT_CPU * (end - start):
             result.faults.append("the client could not keep up")
         self.idle_stats()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from troupe_tools import DEMO_MODEL, ROOT
 from troupe_tools.models.harsh_dense import (
     DENSE_SHAPES,
+    DRAFTING_SHAPES,
     EXPERT_SHAPES,
     DenseShape,
     DenseWeights,
@@ -69,6 +70,7 @@ SHAPES: dict[str, AnyShape | Quantised] = {
     "harsh-lopsided": Shape("MKKM", hidden=200, kda_heads=1, mla_heads=20, experts=5, top_k=1),
     **DENSE_SHAPES,
     **EXPERT_SHAPES,
+    **DRAFTING_SHAPES,
     **MAMBA_CONFIGS,
     **GPT_OSS_CONFIGS,
     **QUANTISED_SHAPES,

@@ -5,7 +5,7 @@ memories of thousands of tokens to log-decays of thousands in one token.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from troupe_tools.models.model_files import RANKS, SPECIAL_TOKENS
@@ -112,6 +112,18 @@ EXPERT_SHAPES = {
 }
 
 
+def with_draft_head(shape: DenseShape) -> DenseShape:
+    return replace(shape, fields=shape.fields | {"mtp_num_hidden_layers": 1})
+
+
+# The head's tensors are drawn last, so the rest equals the model without one. transformers builds
+# a head only for a model whose last layer attends.
+DRAFTING_SHAPES = {
+    "harsh-qwen-mtp": with_draft_head(DENSE_SHAPES["harsh-qwen"]),
+    "harsh-qwen-moe-mtp": with_draft_head(replace(EXPERT_SHAPES["harsh-qwen-moe"], layers="DA")),
+}
+
+
 def make_config(shape: DenseShape) -> dict[str, Any]:
     text = {
         "dtype": "bfloat16",
@@ -163,25 +175,31 @@ class DenseWeights(RandomTensors):
         deviation = 2 / math.sqrt(hidden) if shape.tied else 1.0
         self.normal(f"{model}.embed_tokens.weight", [VOCABULARY, hidden], deviation)
         for index, kind in enumerate(shape.layers):
-            layer = f"{model}.layers.{index}"
-            self.family_norm(f"{layer}.input_layernorm", hidden)
-            if kind == "A":
-                self.attention(f"{layer}.self_attn")
-            else:
-                self.delta_net(f"{layer}.linear_attn")
-            self.family_norm(f"{layer}.post_attention_layernorm", hidden)
-            if "num_experts" in shape.fields and index not in shape.fields.get(
-                "mlp_only_layers", []
-            ):
-                self.experts(f"{layer}.mlp", index in shape.fused_layers)
-            else:
-                self.mlp(f"{layer}.mlp", 2 * hidden)
+            self.layer(f"{model}.layers.{index}", kind, index)
         self.family_norm(f"{model}.norm", hidden)
         if not shape.tied:
             self.linear("lm_head", VOCABULARY, hidden, 2.0)
         if has_vision:  # Parts that a text server must pass over.
             self.norm("model.visual.merger.norm", 8)
             self.norm("mtp.norm", hidden)
+        if "mtp_num_hidden_layers" in shape.fields:
+            for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+                self.family_norm(f"mtp.{name}", hidden)
+            self.linear("mtp.fc", hidden, 2 * hidden)
+            self.layer("mtp.layers.0", "A", 0)
+
+    def layer(self, prefix: str, kind: str, index: int) -> None:
+        hidden, fields = self.shape.hidden, self.shape.fields
+        self.family_norm(f"{prefix}.input_layernorm", hidden)
+        if kind == "A":
+            self.attention(f"{prefix}.self_attn")
+        else:
+            self.delta_net(f"{prefix}.linear_attn")
+        self.family_norm(f"{prefix}.post_attention_layernorm", hidden)
+        if "num_experts" in fields and index not in fields.get("mlp_only_layers", []):
+            self.experts(f"{prefix}.mlp", index in self.shape.fused_layers)
+        else:
+            self.mlp(f"{prefix}.mlp", 2 * hidden)
 
     def family_norm(self, name: str, size: int, gain: float = 1.0) -> None:
         """Qwen3.5 multiplies by 1 + w."""

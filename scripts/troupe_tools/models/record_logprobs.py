@@ -115,13 +115,17 @@ def summary(differences: list[torch.Tensor]) -> dict[str, float]:
     }
 
 
-def record(
-    folder: str, id_lists: dict[str, list[int]], fp8: RoundInputs | None = None
-) -> dict[str, object]:
+def use_recurrent_rules() -> None:
     torch.backends.cudnn.allow_tf32 = False
     kimi.chunk_kimi_delta_attention = kimi.recurrent_kimi_delta_attention
     for qwen in (modeling_qwen3_5, modeling_qwen3_5_moe, modeling_qwen3_next):
         qwen.torch_chunk_gated_delta_rule = qwen.torch_recurrent_gated_delta_rule
+
+
+def record(
+    folder: str, id_lists: dict[str, list[int]], fp8: RoundInputs | None = None
+) -> dict[str, object]:
+    use_recurrent_rules()
     exact, rounded = load(folder, torch.float32), load(folder, torch.bfloat16)
     sequences, differences, fp8_differences = {}, [], []
     for name, ids in id_lists.items():

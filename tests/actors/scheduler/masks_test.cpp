@@ -37,6 +37,7 @@ BOOST_AUTO_TEST_CASE(a_masked_sequence_is_in_every_step_and_is_planned_ahead) {
   const auto id = engine.submit(guided(0));
   engine.submit({.prompt = text(1, 100), .max_tokens = 40});
   step(5);
+  engine.plan();  // Its next mask has come.
   BOOST_TEST(engine.stats().steps_in_flight == max_steps_in_flight);
   engine.drain();
   BOOST_TEST(engine.stats().steps == 40);

@@ -129,7 +129,8 @@ BOOST_AUTO_TEST_CASE(the_pacer_follows_full_steps_and_ignores_quick_small_ones) 
 }
 
 BOOST_AUTO_TEST_CASE(the_youngest_is_preempted_and_its_output_goes_on_unchanged) {
-  fake_engine engine(geometry, {.cache_memory = pages(16)});
+  // The victim has come least far, which drafts would leave to chance.
+  fake_engine engine(geometry, {.cache_memory = pages(16), .disable_speculation = true});
   // Both are admitted, because all replies so far were short.
   for (std::int32_t count = 0; count < 30; ++count) {
     engine.run({.prompt = {1}, .max_tokens = 400, .stop_tokens = {0, 1, 2, 3, 4, 5, 6, 7}});

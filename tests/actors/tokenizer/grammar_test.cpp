@@ -167,6 +167,46 @@ BOOST_AUTO_TEST_CASE(a_strict_tool_is_refused_where_a_loose_one_can_still_be_cal
   }
 }
 
+BOOST_AUTO_TEST_CASE(masks_along_drafts_are_those_of_single_steps) {
+  std::mt19937 random(3);
+  const auto grammar = answer_of(grammar_kind::json_schema, std::string(parameters));
+  grammar_walk plain(grammar);
+  grammar_walk drafting(grammar);
+  std::size_t compared = 0;
+  for (std::int32_t round = 0; round < 8; ++round) {
+    const tokens reply = plain.random_reply(random, byte_tokens("\",]}")).value_or(tokens{});
+    std::vector<next_mask> expected = plain.guide().advance({.started = {{}}});
+    for (const token_id token : reply) {
+      expected.push_back(plain.guide().advance({.steps = {{.tokens = {token}}}}).at(0));
+    }
+    drafting.guide().advance({.started = {{.wants_forced_tokens = true}}});
+    for (auto next = reply.begin(); reply.end() - next > 6;) {
+      const auto taken = std::exchange(next, next + 1 + static_cast<std::ptrdiff_t>(random() % 3));
+      tokens drafts(next, next + 3);
+      drafts.push_back(byte_tokens("x")[0]);  // Often allowed, and seldom right.
+      const auto mask = drafting.guide().advance({.steps = {{{}, {taken, next}, drafts}}}).at(0);
+      const auto from = expected.begin() + (next - reply.begin());
+      BOOST_TEST_REQUIRE((mask.allowed == from->allowed && mask.after_drafts.size() >= 3));
+      for (std::int32_t at = 0; at < 3; ++at, ++compared) {
+        BOOST_TEST_REQUIRE((mask.after_drafts[at].allowed == from[at + 1].allowed));
+      }
+    }
+  }
+  BOOST_TEST(compared > 100U);
+}
+
+BOOST_AUTO_TEST_CASE(forced_text_is_offered_and_drafts_end_where_the_grammar_forbids_one) {
+  grammar_walk walk(answer_of(grammar_kind::regex, "[ab]one two three four[0-9]"));
+  const guided_request rules{.wants_forced_tokens = true};
+  BOOST_TEST(walk.after({}, rules).value().forced.empty());
+  auto forced = encode("one two three four");
+  forced.pop_back();
+  BOOST_TEST(walk.after(byte_tokens("a"), rules).value().forced == forced);
+  BOOST_TEST(walk.after(byte_tokens("a")).value().forced.empty());
+  const auto mask = walk.guide().advance({.steps = {{{}, byte_tokens("o"), byte_tokens("nx ")}}});
+  BOOST_TEST(mask.at(0).after_drafts.size() == 1U);
+}
+
 BOOST_AUTO_TEST_CASE(a_costly_or_crashing_grammar_ends_only_its_own_process) {
   const std::shared_ptr<const model_tokenizer> model(std::shared_ptr<void>(), &demo());
   const auto run = [](const auto& server, grammar_kind kind, const std::string& text) {

@@ -40,6 +40,8 @@ public:
     return mask;
   }
 
+  grammar_guide& guide() { return *guide_; }
+
   bool admits(std::string_view reply) {
     const auto mask = after(encode(reply, model_));
     return mask && mask->may_stop;

@@ -22,7 +22,8 @@ struct demo_worker {
                         .mla_prefix_chunk_size = 64,
                         .max_context = 128,
                         .chunked_prefill_size = 64,
-                        .max_running_requests = 2},
+                        .max_running_requests = 2,
+                        .speculates = true},
                        read_model_config(testing::demo_model),
                        exchange,
                        [] {}};
@@ -219,18 +220,59 @@ BOOST_AUTO_TEST_CASE(drafts_and_masks_that_do_not_fit_are_refused) {
   worker.bind(binding);
   auto drafted = first_batch();
   drafted.sequences[0].drafts = {5};
-  BOOST_TEST(refuses(drafted, "drafts"));
+  BOOST_TEST(refuses(drafted, "outside a decode"));
+  drafted.sequences[0].tokens = {771};
+  drafted.sequences[0].drafts = {head_draft};
+  BOOST_TEST(refuses(drafted, "drafts that it cannot make"));
   auto masks = allowing_only(77);
   masks.masks[0].allowed.pop_back();
   worker.sample(masks);
   BOOST_TEST(refuses(masked_batch(), "masks that do not fit"));
 }
 
+// https://github.com/vllm-project/vllm/issues/52942, and 39273
+BOOST_AUTO_TEST_CASE(a_step_after_rejected_drafts_goes_on_where_plain_decoding_does) {
+  worker.bind(binding);
+  run(first_batch());
+  std::vector<token_logprob> plain;
+  for (auto work = second_batch(); plain.size() < 3; ++work.serial, ++work.sequences[0].position) {
+    plain.push_back(run(work).scores.at(0).actual);
+  }
+
+  ++binding.identity.epoch;
+  worker.bind(binding);
+  run(first_batch());
+  auto work = second_batch();
+  work.sequences[0].drafts = {plain[0].token, plain[1].token + 1, 9};
+  auto scores = run(work).scores;
+  ++work.serial;
+  work.sequences[0].position = work.sequences[0].end();  // As if all had been accepted.
+  work.sequences[0].drafts.clear();
+  scores.push_back(run(work).scores.at(0));
+  BOOST_TEST_REQUIRE(scores.size() == plain.size());
+  for (std::size_t at = 0; at < plain.size(); ++at) {
+    BOOST_TEST(scores[at].actual.token == plain[at].token);
+    BOOST_TEST(std::abs(scores[at].actual.logprob - plain[at].logprob) < 0.02F);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_draft_is_drawn_under_its_own_mask_and_not_accepted_without_one) {
+  worker.bind(binding);
+  run(first_batch());
+  auto work = second_batch();
+  work.sequences[0].masked = true;
+  work.sequences[0].drafts = {77, 55, 33};
+  auto masks = allowing_only(77, 0, 8);
+  masks.masks[0].after_drafts = {allowing_only(55).masks[0].allowed};
+  worker.sample(masks);
+  BOOST_TEST(run(work).tokens == (std::vector{77, 55}));
+}
+
 BOOST_AUTO_TEST_CASE(a_ban_outweighs_a_bias) {
   worker.bind(binding);
   auto work = first_batch();
   work.seats[0].sampling.logit_biases = {{9, 100}, {5, 90}, {3, 80}};
-  work.seats[0].banned_tokens = {9, 200, 5};
+  work.seats[0].stop_tokens = {9, 200, 5};
   work.seats[0].banned_until = 5;
   BOOST_TEST(run(work).tokens == std::vector{3});
   BOOST_TEST(run(second_batch()).tokens == std::vector{9});

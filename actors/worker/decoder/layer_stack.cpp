@@ -1,0 +1,78 @@
+#include "troupe/actors/worker/decoder/layer_stack.hpp"
+
+namespace troupe::worker {
+
+using namespace kernels;
+
+layer_stack::layer_stack(const model_spec& spec, const model_setup& setup, cache_geometry before)
+    : device_(setup.device),
+      ranks_(setup.ranks),
+      weights_(spec.tensors, device_, setup.weights),
+      final_norm_(weights_.floats(spec.final_norm)),
+      norm_epsilon_(spec.norm_epsilon),
+      rotary_frequencies_(device_, 1, gqa_max_head_size / 2),
+      residual_(work_.reserve<float>("residual", setup.limits.tokens, spec.hidden)),
+      normed_(work_.reserve<bf16>("normed", setup.limits.tokens, spec.hidden)) {
+  if (const auto& frequencies = spec.rotary.frequencies; !frequencies.empty()) {
+    device_.upload(rotary_frequencies_.data(), frequencies.data(),
+                   std::ssize(frequencies) * std::int64_t{sizeof(float)});
+  }
+  const auto build_on = [&](backend& device, workspace& work, const block_spec& block) {
+    const model_setup own{device,        setup.ranks,  setup.shard,
+                          setup.weights, setup.limits, setup.policy};
+    const block_context context{
+        own,         spec,           weights_, work,  rotary_frequencies_.data(),
+        extra_cost_, expert_layers_, folds_,   before};
+    before += geometry_of(block);
+    return std::visit([&](const auto& kind) { return build(kind, context); }, block);
+  };
+  for (const auto& layer : spec.body) {
+    const auto branches = static_cast<std::int32_t>(layer.branches.size());
+    auto& built = body_.emplace_back(built_sublayer{
+        .norm = weights_.floats(layer.norm),
+        .first = build_on(device_, work_, layer.branches.front()),
+        .update = work_.reserve<bf16>("update", setup.limits.tokens, branches * spec.hidden),
+        .bias = weights_.floats(layer.bias)});
+    if (branches > 1) {
+      beside_ = &device_.beside();
+      built.second = build_on(*beside_, work_beside_, layer.branches.back());
+    }
+  }
+  work_.allocate(device_);
+  work_beside_.allocate(device_);
+}
+
+void layer_stack::forward(const forward_step& step, matrix<const bf16> update) {
+  const auto residual = residual_.view(step.tables.rows);
+  const auto x = normed_.view(step.tables.rows);
+  const float* bias = nullptr;
+  for (const auto& layer : body_) {
+    device_.add_norm({x, residual, update, layer.norm, norm_epsilon_, bias});
+    const auto outputs = layer.update.view(step.tables.rows);
+    if (layer.second) {
+      beside_->await(device_);
+      layer.second(outputs.column_range(x.columns, x.columns), x, step);
+    }
+    layer.first(outputs.column_range(0, x.columns), x, step);
+    if (step.only_stores) {
+      return;
+    }
+    if (layer.second) {
+      device_.await(*beside_);
+    }
+    ranks_.all_reduce(outputs);
+    update = outputs;
+    bias = layer.bias;
+  }
+  device_.add_norm({x, residual, update, final_norm_, norm_epsilon_, bias});
+}
+
+void layer_stack::fold(const forward_step& step) {
+  const auto chains = step.tables.for_chains(step.seats);
+  device_.settle();
+  for (const auto& [fold, projected] : folds_) {
+    fold(device_, projected.view(step.tables.chain_rows()), step.pool, chains);
+  }
+}
+
+}  // namespace troupe::worker
