@@ -108,9 +108,24 @@ void cache_tiers::forget(sequence_id id) {
 
 void cache_tiers::keep(const cache_namespace& owner, std::span<const token_id> tokens,
                        std::int32_t hit, bool is_idle) {
-  if (!disk_ && !is_idle) {
-    return;
+  if ((disk_ || is_idle) && ended_tokens_ < most_ended_tokens) {
+    ended_.push_back({owner, {tokens.begin(), tokens.end()}, hit, is_idle});
+    ended_tokens_ += tokens.size() + page_tokens;
+    store_ended_sequences();
   }
+}
+
+void cache_tiers::store_ended_sequences() {
+  const auto is_copy = [](const auto& entry) { return entry.second.is_copy(); };
+  while (!ended_.empty() && std::ranges::count_if(jobs_.all(), is_copy) < most_copies_ahead) {
+    store_entries_of(ended_.front());
+    ended_tokens_ -= ended_.front().tokens.size() + page_tokens;
+    ended_.pop_front();
+  }
+}
+
+void cache_tiers::store_entries_of(const ended_sequence& ended) {
+  const auto& [owner, tokens, hit, is_idle] = ended;
   std::int32_t last_written = hit;
   for (radix_node* node : pool_.resume_points(owner, tokens, hit)) {
     if (is_of_kind(*node, checkpoint_kind::superseded) ||
@@ -139,6 +154,7 @@ void cache_tiers::discard(const cache_namespace& owner, std::span<const token_id
 
 void cache_tiers::work_ahead() {
   back_up_next_victims();
+  store_ended_sequences();
   if (is_saving_ && !disk_->has_writes()) {
     is_saving_ = !(save_all(false) && save_all(true)) || disk_->has_writes();
   }
@@ -181,6 +197,8 @@ bool cache_tiers::take_news() {
 }
 
 void cache_tiers::start_flush() {
+  ended_.clear();
+  ended_tokens_ = 0;
   host_.flush();
   if (disk_) {
     disk_->clear();

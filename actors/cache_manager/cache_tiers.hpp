@@ -1,6 +1,7 @@
 // When entries pass between the pool, the host and the disk.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "troupe/actors/cache_manager/disk_tier.hpp"
@@ -73,6 +74,18 @@ private:
   /// How far `work_ahead` looks in the ranking, at most.
   static constexpr std::int32_t most_entries_ahead = 512;
 
+  /// Copies run in order, so one that a step waits for must not find many spare ones before it.
+  static constexpr std::int32_t most_copies_ahead = 2;
+  /// Of the sequences that wait for such a copy. Further ones are written when they leave the pool.
+  static constexpr std::size_t most_ended_tokens = 1 << 24;
+
+  struct ended_sequence {
+    cache_namespace owner;
+    std::vector<token_id> tokens;
+    std::int32_t hit = 0;
+    bool is_idle = false;
+  };
+
   struct restore {
     std::uint64_t job = 0;
     std::optional<checkpoint> kept;  ///< Set if the pool should have it too.
@@ -85,6 +98,8 @@ private:
   };
 
   bool store(radix_node& node, urgency why, bool writes, bool is_minor);
+  void store_entries_of(const ended_sequence& ended);
+  void store_ended_sequences();
   void back_up(radix_node& node);
   void back_up_next_victims();
   bool save_all(bool minor);
@@ -94,6 +109,8 @@ private:
   tier_jobs jobs_;
   std::optional<disk_tier> disk_;
   std::unordered_map<sequence_id, restore> restores_;
+  std::deque<ended_sequence> ended_;
+  std::size_t ended_tokens_ = 0;
   std::uint64_t last_before_flush_ = 0;
   bool is_saving_ = false;
   bool has_news_ = false;

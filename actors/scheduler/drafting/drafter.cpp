@@ -18,8 +18,8 @@ constexpr float first_head_rate = 0.75F;
 constexpr float head_learning_rate = 1.0F / 32;
 /// The rate of all sequences counts as this many of a sequence's own trials.
 constexpr float head_prior_trials = 8;
-/// Only a trial shows how good the head is, so one is made after this many steps without any.
-constexpr std::int32_t head_probe_steps = 64;
+/// Only a trial shows how good the head is, so one that fails still gets this share of the time.
+constexpr double head_probe_share = 0.002;
 /// The head's drafts take time to make, so it is compared with a guess by its first few.
 constexpr std::size_t usual_head_drafts = 3;
 
@@ -99,8 +99,8 @@ void drafter::choose(std::span<scheduled_sequence* const> decodes, std::uint64_t
   }
   auto counts = choose_counts(offers, most_tokens);
   if (const auto head = std::ranges::find_if(offers, is_from_head);
-      head != offers.end() && ++steps_without_head_ > head_probe_steps && most_tokens > 0 &&
-      std::ranges::max(counts) == 0) {
+      head != offers.end() && most_tokens > 0 && std::ranges::max(counts) == 0 &&
+      is_time_to_probe_head(static_cast<std::int32_t>(decodes.size()))) {
     counts[head - offers.begin()] = 1;
     steps_without_head_ = 0;
   }
@@ -109,6 +109,11 @@ void drafter::choose(std::span<scheduled_sequence* const> decodes, std::uint64_t
     decodes[index]->drafting.drafts = std::move(offers[index].tokens);
     decodes[index]->drafting.step = step;
   }
+}
+
+bool drafter::is_time_to_probe_head(std::int32_t sequences) {
+  const double cost = costs_.slowdown({.sequences = sequences, .drafts = 1, .head_rounds = 1}) - 1;
+  return ++steps_without_head_ * head_probe_share >= std::max(cost, least_gain - 1);
 }
 
 void drafter::observe_head(draft_state& state, std::int32_t drafted, std::int32_t accepted) {

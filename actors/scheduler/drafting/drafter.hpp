@@ -30,6 +30,7 @@ private:
   /// Its chances are those of being accepted, so they fall.
   guess offer_for(scheduled_sequence& sequence, std::int32_t& skim_budget);
   guess head_offer(const draft_state& state, std::int32_t most) const;
+  bool is_time_to_probe_head(std::int32_t sequences);
   std::vector<std::int32_t> choose_counts(std::span<const guess> offers, std::int32_t most_tokens);
 
   bool is_on_;

@@ -116,6 +116,25 @@ BOOST_AUTO_TEST_CASE(a_sequence_that_waits_for_the_host_holds_up_nobody) {
   BOOST_TEST(engine.reply_to(waiting).cache.host_tokens == 960);
 }
 
+BOOST_AUTO_TEST_CASE(sequences_that_end_together_go_to_the_disk_a_few_at_a_time) {
+  fake_engine engine(hybrid, tiered(100, 100, "folder"));
+  for (std::int32_t topic = 0; topic < 20; ++topic) {
+    engine.submit({.prompt = text(topic, 193), .max_tokens = 30});
+  }
+  while (engine.stats().running < 20) {
+    engine.step();
+  }
+  engine.hold_tier_jobs(true);
+  engine.drain();
+  BOOST_TEST(engine.stats().cache.host.transfers <= 3);
+  engine.hold_tier_jobs(false);
+  engine.drain();
+  engine.crash();
+  for (std::int32_t topic = 0; topic < 20; ++topic) {
+    BOOST_TEST(usage_of(engine, text(topic, 193)).disk_tokens == 192);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_disk_that_hangs_keeps_no_seat_and_is_given_up) {
   auto options = tiered(6, 100, "folder");
   options.max_running_requests = 1;
