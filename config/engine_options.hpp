@@ -101,6 +101,9 @@ struct engine_options {
 
   bool has_worker_processes() const { return tp_size > 1 || separate_worker || remote_workers > 0; }
   std::int32_t local_workers() const { return tp_size - remote_workers; }
+  bool drafts_from_text() const {
+    return !disable_speculation && speculative_algorithm != draft_source::head;
+  }
   std::int32_t step_tokens() const { return chunked_prefill_size.value_or(gpu_step_tokens); }
 };
 

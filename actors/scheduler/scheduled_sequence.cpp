@@ -71,24 +71,18 @@ std::optional<sequence_output> scheduled_sequence::absorb(sequence_result result
                          .scores = std::move(result.scores),
                          .prompt_scores = std::exchange(prompt_scores, {}),
                          .cache = cache};
-  // The reader gets nothing past the end, but the cache must know all that the state has consumed.
-  const std::size_t before = generated.size();
+  // Also past the end, since the cache must know all that the state has consumed.
   generated.insert(generated.end(), output.tokens.begin(), output.tokens.end());
   if (!has_reader) {
     return std::nullopt;
   }
-  const auto may_stop = [&](std::size_t draws) {
-    return !mask || (draws <= 1 ? mask->may_stop : mask->after_drafts.at(draws - 2).may_stop);
-  };
-  std::size_t kept = 0;
-  do {
-    kept = std::min(kept + 1, output.tokens.size());
-    output.end = end_of(spec(), std::span(generated).first(before + kept), may_stop(kept));
-  } while (!output.end && kept < output.tokens.size());
+  // A worker ends a chain at a stop token, and no chain passes `max_tokens`.
+  const std::size_t drafts = std::max<std::size_t>(output.tokens.size(), 1) - 1;
+  const bool may_stop =
+      !mask || (drafts == 0 ? mask->may_stop : mask->after_drafts.at(drafts - 1).may_stop);
+  output.end = end_of(spec(), generated, may_stop);
   mask.reset();
   if (output.end) {
-    output.tokens.resize(kept);
-    output.scores.resize(std::min(kept, output.scores.size()));
     leaving = departure_reason::ended;
   }
   return output;

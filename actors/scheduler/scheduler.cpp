@@ -347,8 +347,7 @@ void scheduler::record(step_planned planned) {
     ++sequence.steps_in_flight;
     const bool is_decode = share.position >= sequence.prefill_tokens;
     auto& drafts = sequence.drafting.drafts;
-    drafts.resize(
-        std::min<std::size_t>(drafts.size(), share.length - 1));  // Those that found room.
+    drafts.resize(std::min<std::size_t>(drafts.size(), share.length - 1));
     if (const auto& spec = sequence.spec();
         spec.masked && spec.max_tokens > 0 && sequence.planned >= sequence.prefill_tokens) {
       step.awaited_masks.push_back({share.id, is_decode, drafts});
@@ -358,7 +357,7 @@ void scheduler::record(step_planned planned) {
       step.decodes.head_rounds = std::max(step.decodes.head_rounds, share.length - 1);
     }
     if (is_decode) {
-      ++step.decodes.sequences;
+      step.decodes.add_sequence(share.position, sequence.spec().masked);
       step.decodes.drafts += share.length - 1;
     } else {
       step.prefill_work += share.length * token_work(share.position);
@@ -372,8 +371,6 @@ void scheduler::record(step_planned planned) {
 
 void scheduler::count_drafts(const step_record& step, scheduled_sequence& sequence,
                              std::int32_t drafted, std::int32_t accepted) {
-  unreported_.back().rejected_drafts = drafted - accepted;
-  sequence.planned -= drafted - accepted;
   ++totals_.speculation.chains;
   totals_.speculation.drafted_tokens += drafted;
   totals_.speculation.accepted_tokens += accepted;
@@ -399,6 +396,7 @@ void scheduler::absorb(step_result result) {
     }
     scheduled_sequence& sequence = found->second;
     --sequence.steps_in_flight;
+    drafter_.observe_forced(sequence, result.sequences[index].tokens);
     const std::int32_t known = sequence.known();
     auto output =
         sequence.absorb(std::move(result.sequences[index]), share.position + share.length);
@@ -406,7 +404,10 @@ void scheduler::absorb(step_result result) {
       unreported_.push_back({share.id, sequence.generated[position - sequence.prompt_tokens]});
     }
     if (share.position >= sequence.prefill_tokens && share.length > 1 && sequence.known() > known) {
-      count_drafts(step, sequence, share.length - 1, sequence.known() - known - 1);
+      const std::int32_t rejected = share.length - (sequence.known() - known);
+      unreported_.back().rejected_drafts = rejected;
+      sequence.planned -= rejected;
+      count_drafts(step, sequence, share.length - 1, share.length - 1 - rejected);
     }
     if (output) {
       if (sequence.spec().masked && sequence.drafting.step > step.step) {

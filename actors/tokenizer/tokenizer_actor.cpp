@@ -176,7 +176,7 @@ private:
     if (prompt.grammar) {
       const auto& stop = request.stop;
       grammars_.start({id, request.samples, stop.tokens, stop.min_tokens, stop.ignore_eos,
-                       !options_.disable_speculation});
+                       options_.drafts_from_text()});
     }
     generation_accepted accepted{id, static_cast<std::int32_t>(prompt.tokens.size())};
     if (request.echo_prompt) {

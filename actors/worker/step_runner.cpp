@@ -9,6 +9,8 @@
 namespace troupe::worker {
 namespace {
 
+constexpr std::int32_t most_mixed_graph_rows = 16;
+
 /// Quantisers often drop a checkpoint's head, so unless it was asked for, the model runs without.
 std::unique_ptr<draft_head> load_draft_head(const model_config& config, const decoder& model,
                                             const model_setup& setup, draft_source wanted) {
@@ -55,11 +57,13 @@ std::int64_t draft_table_capacity(const kernels::step_limits& limits,
 }
 
 /// A step has a graph for its exact size, since rows of padding could touch a live state. Chains of
-/// unequal lengths come in too many shapes to be worth recording.
+/// unequal lengths, or among many decodes, come in too many shapes to be worth recording, and such
+/// steps are long enough to hide their launches.
 std::optional<std::int64_t> graph_shape_of(const step_layout& layout) {
   const auto& chains = layout.chain_attention;
   const std::int64_t length = chains.empty() ? 0 : chains.front().tokens;
-  if (layout.rows > layout.chained_rows ||
+  const bool is_mixed = !chains.empty() && layout.decode_rows > 0;
+  if (layout.rows > layout.chained_rows || (is_mixed && layout.rows > most_mixed_graph_rows) ||
       !std::ranges::all_of(chains, [&](const auto& chain) { return chain.tokens == length; })) {
     return std::nullopt;
   }
@@ -146,6 +150,7 @@ void step_runner::queue_draws(const queued_step& step, const pool_memory& pool,
     head_->keep_outputs(pass, step.last_outputs);
   }
   if (step.tables.chain_rows() > 0 && model_.has_folds()) {
+    // The fold's graph has the negated shape of its pass.
     run(step.graph_shape ? std::optional(-*step.graph_shape) : std::nullopt,
         [&] { model_.fold(pass); });
   }

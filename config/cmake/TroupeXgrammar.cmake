@@ -35,6 +35,16 @@ endblock()
 block()
   set(root "${troupe_xgrammar_SOURCE_DIR}")
   file(GLOB sources "${root}/cpp/*.cc" "${root}/cpp/support/*.cc" "${root}/cpp/converter_ext/*.cc")
+
+  # Its search for forced text has no bound, and a grammar may force text for ever.
+  set(matcher "${PROJECT_BINARY_DIR}/xgrammar/grammar_matcher.cc")
+  file(READ "${root}/cpp/grammar_matcher.cc" source)
+  string(REPLACE "while (can_find_next_char)" "while (can_find_next_char && result.size() < 128)"
+                 source "${source}")
+  file(WRITE "${matcher}.new" "${source}")
+  file(COPY_FILE "${matcher}.new" "${matcher}" ONLY_IF_DIFFERENT)
+  list(TRANSFORM sources REPLACE ".*/grammar_matcher\\.cc$" "${matcher}")
+
   add_library(troupe_xgrammar STATIC ${sources} "${CMAKE_CURRENT_LIST_DIR}/xgrammar_log.cpp")
   add_library(troupe::xgrammar ALIAS troupe_xgrammar)
   # It is written in C++17, and clang refuses it as C++20.
@@ -55,6 +65,7 @@ block()
   string(FIND "${picojson}" "#pragma once" licence_end)
   string(SUBSTRING "${picojson}" 0 ${licence_end} picojson)
   file(WRITE "${PROJECT_BINARY_DIR}/THIRD_PARTY_NOTICES"
-       "Troupe contains xgrammar, which contains DLPack and picojson.\n\n"
+       "Troupe contains xgrammar, which contains DLPack and picojson. "
+       "Its FindJumpForwardString is changed to stop after 128 bytes.\n\n"
        "${notice}\n${licence}\nDLPack\n\n${dlpack}\npicojson\n\n${picojson}")
 endblock()

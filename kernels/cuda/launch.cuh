@@ -6,7 +6,9 @@
 // stores.
 //
 // A kernel that calls `allow_next_kernel()` only after `await_inputs()` is a gate: what was written
-// before it began is complete when any later kernel begins, and may be read early too.
+// before it began is complete when any later kernel begins, and may be read early too. A kernel
+// that touches nothing newer than a gate may do all its work early, if one of its blocks waits
+// last.
 #pragma once
 
 #include <utility>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 namespace troupe::scheduling {
 namespace {
@@ -10,6 +11,9 @@ constexpr std::int32_t settling_samples = 3;
 /// In steps: how long a plain step's time counts, and a slowdown.
 constexpr std::uint64_t plain_lifetime = 128;
 constexpr std::uint64_t slowdown_lifetime = 4096;
+
+/// A context that differs by less than this, or by less than a quarter, takes about as long.
+constexpr std::int64_t like_context_tokens = 4096;
 
 // About what a dense model pays on a GPU.
 constexpr double hoped_fixed_cost = 0.05;
@@ -23,7 +27,13 @@ std::int32_t round_up_to_class(std::int32_t count) {
 }
 
 step_size class_of(step_size size) {
-  return {round_up_to_class(size.sequences), round_up_to_class(size.drafts), size.head_rounds};
+  return {round_up_to_class(size.sequences), round_up_to_class(size.drafts), size.head_rounds,
+          size.is_masked};
+}
+
+step_size without_drafts(step_size size) {
+  size.drafts = size.head_rounds = 0;
+  return size;
 }
 
 }  // namespace
@@ -43,29 +53,36 @@ void draft_costs::observe(step_size size, std::int64_t device_us) {
   const auto time = static_cast<double>(std::max<std::int64_t>(device_us, 1));
   if (size.drafts == 0) {
     steady_mean& plain = means_[class_of(size)];
-    plain.samples = steps_ - plain.last_step > plain_lifetime ? 0 : plain.samples;
+    plain.samples = is_current(plain, size.context) ? plain.samples : 0;
+    plain.context = size.context;
     plain.add(time, steps_);
-  } else if (const steady_mean* plain = find({size.sequences}, slowdown_lifetime)) {
-    means_[class_of(size)].add(time / plain->value, steps_);
+  } else if (knows_plain_step(size)) {
+    means_[class_of(size)].add(time / means_.at(class_of(without_drafts(size))).value, steps_);
   }
 }
 
-bool draft_costs::knows_plain_step(std::int32_t sequences) const {
-  return find({sequences}, plain_lifetime) != nullptr;
+bool draft_costs::knows_plain_step(step_size size) const {
+  const steady_mean* plain = find(without_drafts(size));
+  return plain != nullptr && is_current(*plain, size.context);
+}
+
+bool draft_costs::is_current(const steady_mean& plain, std::int64_t context) const {
+  return steps_ - plain.last_step <= plain_lifetime &&
+         std::abs(context - plain.context) <= std::max(context / 4, like_context_tokens);
 }
 
 double draft_costs::slowdown(step_size size) const {
-  if (const steady_mean* known = find(size, slowdown_lifetime)) {
+  if (const steady_mean* known = find(size)) {
     return std::max(known->value, 1.0);
   }
   return 1 + hoped_fixed_cost + hoped_draft_cost * size.drafts / size.sequences +
          hoped_round_cost * size.head_rounds;
 }
 
-const draft_costs::steady_mean* draft_costs::find(step_size size, std::uint64_t most_age) const {
+const draft_costs::steady_mean* draft_costs::find(step_size size) const {
   const auto found = means_.find(class_of(size));
   const bool counts = found != means_.end() && found->second.samples == settling_samples &&
-                      steps_ - found->second.last_step <= most_age;
+                      steps_ - found->second.last_step <= slowdown_lifetime;
   return counts ? &found->second : nullptr;
 }
 

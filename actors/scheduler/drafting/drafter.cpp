@@ -8,16 +8,12 @@ namespace {
 
 /// Prompt tokens that one plan may index, which takes about 0.1 ms.
 constexpr std::int32_t most_skimmed_tokens = 1 << 14;
-/// Forced text is certain, but the model may cut it into other tokens.
-constexpr float forced_chance = 0.9F;
 constexpr float least_chance = 0.1F;
 /// Times are noisy, so drafts must promise this much more than a plain step.
 constexpr double least_gain = 1.04;
 
-constexpr float first_head_rate = 0.75F;
-constexpr float head_learning_rate = 1.0F / 32;
-/// The rate of all sequences counts as this many of a sequence's own trials.
-constexpr float head_prior_trials = 8;
+/// What a sequence's record with the head loses in each step, so that a bad stretch is forgotten.
+constexpr float head_fading = 1.0F / 128;
 /// Only a trial shows how good the head is, so one that fails still gets this share of the time.
 constexpr double head_probe_share = 0.002;
 /// The head's drafts take time to make, so it is compared with a guess by its first few.
@@ -58,6 +54,14 @@ guess drafts_within(const guess& ahead, const scheduled_sequence& sequence, std:
   return offer;
 }
 
+/// Its chances stay above 0, so that it can be probed or forced.
+guess head_offer(float rate, std::int32_t most) {
+  guess offer{std::vector(most, head_draft), std::vector(most, std::max(rate, least_chance / 2))};
+  std::partial_sum(offer.chances.begin(), offer.chances.end(), offer.chances.begin(),
+                   std::multiplies());
+  return offer;
+}
+
 struct candidate {
   float chance;
   std::size_t offer;
@@ -81,10 +85,9 @@ std::vector<candidate> rank(std::span<const guess> offers, float least) {
 
 drafter::drafter(const engine_options& options)
     : is_on_(!options.disable_speculation),
-      uses_suffixes_(is_on_ && options.speculative_algorithm != draft_source::head),
-      keeps_replies_(uses_suffixes_ && !options.disable_radix_cache),
-      fixed_count_(options.speculative_num_steps),
-      head_rate_(first_head_rate) {}
+      drafts_from_text_(options.drafts_from_text()),
+      keeps_replies_(drafts_from_text_ && !options.disable_radix_cache),
+      fixed_count_(options.speculative_num_steps) {}
 
 void drafter::choose(std::span<scheduled_sequence* const> decodes, std::uint64_t step,
                      std::int32_t most_tokens) {
@@ -94,13 +97,15 @@ void drafter::choose(std::span<scheduled_sequence* const> decodes, std::uint64_t
   std::int32_t skim_budget = most_skimmed_tokens;
   std::vector<guess> offers;
   offers.reserve(decodes.size());
+  step_size plain;
   for (scheduled_sequence* sequence : decodes) {
     offers.push_back(offer_for(*sequence, skim_budget));
+    plain.add_sequence(sequence->planned, sequence->spec().masked);
   }
-  auto counts = choose_counts(offers, most_tokens);
+  auto counts = choose_counts(offers, plain, most_tokens);
   if (const auto head = std::ranges::find_if(offers, is_from_head);
       head != offers.end() && most_tokens > 0 && std::ranges::max(counts) == 0 &&
-      is_time_to_probe_head(static_cast<std::int32_t>(decodes.size()))) {
+      is_time_to_probe_head(plain)) {
     counts[head - offers.begin()] = 1;
     steps_without_head_ = 0;
   }
@@ -111,18 +116,22 @@ void drafter::choose(std::span<scheduled_sequence* const> decodes, std::uint64_t
   }
 }
 
-bool drafter::is_time_to_probe_head(std::int32_t sequences) {
-  const double cost = costs_.slowdown({.sequences = sequences, .drafts = 1, .head_rounds = 1}) - 1;
-  return ++steps_without_head_ * head_probe_share >= std::max(cost, least_gain - 1);
+bool drafter::is_time_to_probe_head(step_size plain) {
+  plain.drafts = plain.head_rounds = 1;
+  return ++steps_without_head_ * head_probe_share >=
+         std::max(costs_.slowdown(plain), least_gain) - 1;
 }
 
 void drafter::observe_head(draft_state& state, std::int32_t drafted, std::int32_t accepted) {
   steps_without_head_ = 0;
-  for (std::int32_t trial = 0; trial < std::min(drafted, accepted + 1); ++trial) {
-    const float hit = trial < accepted ? 1 : 0;
-    head_rate_ += head_learning_rate * (hit - head_rate_);
-    state.head_trials += 1 - head_learning_rate * state.head_trials;
-    state.head_hits += hit - head_learning_rate * state.head_hits;
+  head_odds_.observe(state.head, drafted, accepted);
+}
+
+void drafter::observe_forced(scheduled_sequence& sequence, std::span<const token_id> drawn) {
+  if (sequence.mask) {
+    const auto& forced = sequence.mask->forced;
+    forced_odds_.observe(sequence.drafting.forced, std::min(std::ssize(forced), std::ssize(drawn)),
+                         std::ranges::mismatch(forced, drawn).in1 - forced.begin());
   }
 }
 
@@ -160,58 +169,50 @@ bool drafter::catch_up(scheduled_sequence& sequence, std::int32_t& skim_budget) 
 // such a step. The head's are made too late for that.
 guess drafter::offer_for(scheduled_sequence& sequence, std::int32_t& skim_budget) {
   const sequence_spec& spec = sequence.spec();
-  const std::int32_t room = sequence.prompt_tokens + spec.max_tokens - sequence.planned - 2;
-  const std::int32_t most = std::clamp(room, 0, fixed_count_.value_or(max_drafts));
-  guess ahead;
-  if (uses_suffixes_ && catch_up(sequence, skim_budget)) {
-    ahead = sequence.drafting.guesser->next(max_chain_tokens + most, odds_);
+  draft_state& state = sequence.drafting;
+  const bool has_caught_up = drafts_from_text_ && catch_up(sequence, skim_budget);
+  if (spec.masked && sequence.steps_in_flight == 0) {
+    return {};
   }
-  guess offer = drafts_within(ahead, sequence, most);
+  // The decode's own token is at `planned`, and a chain draws one more than its drafts.
+  const std::int32_t draws_left = sequence.prompt_tokens + spec.max_tokens - (sequence.planned + 1);
+  const std::int32_t most = std::clamp(draws_left - 1, 0, fixed_count_.value_or(max_drafts));
+  guess offer;
+  if (has_caught_up) {
+    offer = drafts_within(state.guesser->next(max_chain_tokens + most, odds_), sequence, most);
+  }
   const auto prefer = [&](guess other, std::size_t compared) {
     if (expected_tokens(other.chances, compared) > expected_tokens(offer.chances)) {
       offer = std::move(other);
     }
   };
-  if (spec.masked && sequence.steps_in_flight == 0) {
-    return {};
-  }
   if (sequence.mask) {
     const auto& forced = sequence.mask->forced;
-    prefer(drafts_within({forced, std::vector(forced.size(), forced_chance)}, sequence, most),
-           max_drafts);
+    const guess ahead{forced, std::vector(forced.size(), forced_odds_.of(state.forced))};
+    prefer(drafts_within(ahead, sequence, most), max_drafts);
   }
   if (has_head_ && !spec.masked) {
-    prefer(head_offer(sequence.drafting, most), usual_head_drafts);
+    state.head.fade(head_fading);
+    prefer(head_offer(head_odds_.of(state.head), most), usual_head_drafts);
   }
-  return offer;
-}
-
-guess drafter::head_offer(const draft_state& state, std::int32_t most) const {
-  const float rate = std::max(
-      (state.head_hits + head_prior_trials * head_rate_) / (state.head_trials + head_prior_trials),
-      least_chance / 2);
-  guess offer{std::vector(most, head_draft), std::vector(most, rate)};
-  std::partial_sum(offer.chances.begin(), offer.chances.end(), offer.chances.begin(),
-                   std::multiplies());
   return offer;
 }
 
 /// Takes drafts in the order of their chances, up to where tokens for time are most.
-std::vector<std::int32_t> drafter::choose_counts(std::span<const guess> offers,
-                                                 std::int32_t most_tokens) {
-  step_size size{.sequences = static_cast<std::int32_t>(offers.size())};
+std::vector<std::int32_t> drafter::choose_counts(std::span<const guess> offers, step_size size,
+                                                 std::int32_t most_tokens) const {
   std::vector<std::int32_t> counts(offers.size());
-  if (!fixed_count_ && !costs_.knows_plain_step(size.sequences)) {
+  if (!fixed_count_ && !costs_.knows_plain_step(size)) {
     return counts;
   }
   const auto ranked = rank(offers, fixed_count_ ? 0 : least_chance);
-  std::int32_t chain_tokens = 0;
+  std::int32_t chains = 0;
   double tokens = size.sequences;
   double best_speed = least_gain * tokens;
   std::int32_t best_drafts = 0;
   for (const auto& [chance, offer] : ranked) {
-    chain_tokens += counts[offer]++ == 0 ? 2 : 1;
-    if (++size.drafts > most_tokens || chain_tokens > max_batch_chain_tokens) {
+    chains += ++counts[offer] == 1 ? 1 : 0;
+    if (++size.drafts > most_tokens || chains + size.drafts > max_batch_chain_tokens) {
       break;
     }
     size.head_rounds = std::max(size.head_rounds, is_from_head(offers[offer]) ? counts[offer] : 0);

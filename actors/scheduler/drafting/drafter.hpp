@@ -3,6 +3,7 @@
 
 #include "troupe/actors/scheduler/drafting/draft_costs.hpp"
 #include "troupe/actors/scheduler/drafting/earlier_replies.hpp"
+#include "troupe/actors/scheduler/drafting/source_odds.hpp"
 #include "troupe/actors/scheduler/scheduled_sequence.hpp"
 #include "troupe/config/engine_options.hpp"
 
@@ -21,6 +22,9 @@ public:
 
   void observe_step(step_size size, std::int64_t device_us) { costs_.observe(size, device_us); }
   void observe_head(draft_state& state, std::int32_t drafted, std::int32_t accepted);
+  /// Before the sequence takes in these tokens. Forced text is judged whether it was drafted or
+  /// not.
+  void observe_forced(scheduled_sequence& sequence, std::span<const token_id> drawn);
   /// For a sequence that has ended well.
   void remember_reply(const scheduled_sequence& sequence);
   void forget_replies() { replies_.clear(); }
@@ -29,12 +33,12 @@ private:
   bool catch_up(scheduled_sequence& sequence, std::int32_t& skim_budget);
   /// Its chances are those of being accepted, so they fall.
   guess offer_for(scheduled_sequence& sequence, std::int32_t& skim_budget);
-  guess head_offer(const draft_state& state, std::int32_t most) const;
-  bool is_time_to_probe_head(std::int32_t sequences);
-  std::vector<std::int32_t> choose_counts(std::span<const guess> offers, std::int32_t most_tokens);
+  bool is_time_to_probe_head(step_size plain);
+  std::vector<std::int32_t> choose_counts(std::span<const guess> offers, step_size size,
+                                          std::int32_t most_tokens) const;
 
   bool is_on_;
-  bool uses_suffixes_;
+  bool drafts_from_text_;
   bool keeps_replies_;
   std::optional<std::int32_t> fixed_count_;
   bool has_head_ = false;
@@ -42,7 +46,8 @@ private:
   earlier_replies replies_;
   match_odds odds_;
   draft_costs costs_;
-  float head_rate_;  ///< Of all sequences. Each starts from it.
+  source_odds head_odds_{0.75F};
+  source_odds forced_odds_{0.9F};  ///< The text is certain, but not how the model cuts it.
   std::int32_t steps_without_head_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "troupe/actors/scheduler/drafting/earlier_replies.hpp"
 
 #include <algorithm>
+#include <map>
 
 namespace troupe::scheduling {
 namespace {
@@ -16,10 +17,26 @@ std::shared_ptr<token_window> earlier_replies::of(const cache_namespace& owner) 
   if (found != windows_.end()) {
     windows_.splice(windows_.begin(), windows_, found);
   } else {
+    make_room();
     windows_.emplace_front(owner, std::make_shared<token_window>());
-    windows_.resize(std::min(windows_.size(), most_owners));
   }
   return windows_.front().second;
+}
+
+void earlier_replies::make_room() {
+  if (windows_.size() < most_owners) {
+    return;
+  }
+  std::map<std::string_view, std::int32_t> salts;
+  auto victim = windows_.begin();
+  std::int32_t most = 0;
+  for (auto entry = windows_.begin(); entry != windows_.end(); ++entry) {
+    if (const std::int32_t count = ++salts[entry->first.tenant]; count >= most) {
+      most = count;
+      victim = entry;
+    }
+  }
+  windows_.erase(victim);
 }
 
 void earlier_replies::add(const sequence_spec& spec, std::span<const token_id> reply) {

@@ -13,7 +13,7 @@ namespace troupe::scheduling {
 
 class earlier_replies {
 public:
-  /// Those that have gone longest without a request are forgotten.
+  /// Beyond these, the key with the most salts forgets the one that it used longest ago.
   static constexpr std::size_t most_owners = 64;
 
   std::shared_ptr<token_window> of(const cache_namespace& owner);
@@ -21,6 +21,8 @@ public:
   void clear() { windows_.clear(); }
 
 private:
+  void make_room();
+
   std::list<std::pair<cache_namespace, std::shared_ptr<token_window>>> windows_;  ///< Latest first.
 };
 

@@ -6,7 +6,6 @@
 
 #include <xgrammar/xgrammar.h>
 
-#include "troupe/actors/tokenizer/grammar/forced_text.hpp"
 #include "troupe/actors/tokenizer/grammar/reply_ebnf.hpp"
 #include "troupe/actors/tokenizer/grammar/string_limits.hpp"
 #include "troupe/actors/tokenizer/schema/json_syntax_rules.hpp"
@@ -73,7 +72,6 @@ public:
           mask_for(moved, rules);  // Filling a mask is what notes the limits that hold at a place.
         }
         accept(moved, tokens[index]);
-        moved.forced.advance(model_.words()[tokens[index]].bytes);
       }
       masks.push_back(masks_for(moved, rules, drafts));
     }
@@ -89,7 +87,6 @@ private:
     xgrammar::GrammarMatcher matcher;
     std::int32_t generated = 0;
     string_counter string;
-    forced_text forced;
   };
 
   struct request {
@@ -105,13 +102,20 @@ private:
 
   next_mask masks_for(sample& next, const guided_request& rules,
                       std::span<const token_id> drafts) const {
-    if (rules.wants_forced_tokens && next.forced.is_used_up()) {
-      next.forced.reset(next.matcher.FindJumpForwardString());
-    }
+    auto forced = rules.wants_forced_tokens ? forced_tokens(next) : std::vector<token_id>{};
     next_mask masks = mask_for(next, rules);
-    masks.forced = next.forced.tokens(model_.encoder());
+    masks.forced = std::move(forced);
     masks.after_drafts = walk_drafts(next, rules, masks.allowed, drafts);
     return masks;
+  }
+
+  /// Without the last one, which the text after it could lengthen. The build bounds xgrammar's
+  /// search.
+  std::vector<token_id> forced_tokens(sample& next) const {
+    token_buffer encoded;
+    model_.encoder().encode_plain(next.matcher.FindJumpForwardString(), encoded);
+    encoded.tokens.resize(std::max<std::size_t>(encoded.tokens.size(), 1) - 1);
+    return std::move(encoded.tokens);
   }
 
   /// Goes along the drafts for as long as the grammar allows them, and comes back.

@@ -101,6 +101,51 @@ BOOST_AUTO_TEST_CASE(drafts_are_taken_as_far_as_they_pay) {
   BOOST_TEST(time_a_token(2, [](int drafts) { return 1000 + 900 * drafts; }) < 1020);
 }
 
+BOOST_AUTO_TEST_CASE(neither_masks_nor_a_long_context_make_drafts_look_dear) {
+  draft_costs costs;
+  const auto time = [&](step_size size, std::int64_t plain_us, std::int64_t drafted_us) {
+    for (std::int32_t step = 0; step < 20; ++step) {
+      size.drafts = costs.knows_plain_step(size) ? 7 : 0;
+      costs.observe(size, size.drafts > 0 ? drafted_us : plain_us);
+    }
+  };
+  time({.sequences = 1}, 1000, 1200);
+  time({.sequences = 1, .is_masked = true}, 1100, 9000);
+  time({.sequences = 1, .context = 200'000}, 5000, 6000);
+  BOOST_TEST(costs.slowdown({1, 7}) == 1.2, boost::test_tools::tolerance(0.01));
+  BOOST_TEST(costs.slowdown({.sequences = 1, .drafts = 7, .is_masked = true}) > 8);
+}
+
+BOOST_AUTO_TEST_CASE(forced_text_is_not_drafted_once_the_model_cuts_it_otherwise) {
+  const auto request = std::make_shared<submission>();
+  request->spec = std::make_shared<sequence_spec>(
+      sequence_spec{.prompt = {1}, .max_tokens = 100, .masked = true});
+  scheduled_sequence sequence({}, request, 0);
+  sequence.prefill_tokens = sequence.steps_in_flight = 1;
+  sequence.mask = next_mask{.forced = text(0, 20)};
+  drafter chooser({});
+  const auto drafts_after = [&](token_id drawn) {
+    for (std::uint64_t step = 0; step < 40; ++step) {
+      chooser.observe_forced(sequence, std::array{drawn});
+      chooser.observe_step({.sequences = 1, .is_masked = true}, 1000);
+    }
+    sequence.drafting.drafts.clear();
+    chooser.choose(std::array{&sequence}, 0, 100);
+    return sequence.drafting.drafts.size();
+  };
+  BOOST_TEST(drafts_after(5) == 0U);
+  BOOST_TEST(drafts_after(sequence.mask->forced.front()) > 0U);
+}
+
+BOOST_AUTO_TEST_CASE(a_key_with_many_salts_pushes_out_only_its_own_replies) {
+  earlier_replies replies;
+  const auto kept = replies.of({.tenant = "modest"});
+  for (std::size_t salt = 0; salt < 2 * earlier_replies::most_owners; ++salt) {
+    replies.of({"greedy", std::to_string(salt)});
+  }
+  BOOST_TEST(replies.of({.tenant = "modest"}) == kept);
+}
+
 BOOST_AUTO_TEST_CASE(a_reply_drafts_for_its_own_key_and_salt_until_a_flush) {
   auto engine = make_engine();
   const auto first = steps_for(engine);

@@ -207,6 +207,12 @@ BOOST_AUTO_TEST_CASE(forced_text_is_offered_and_drafts_end_where_the_grammar_for
   BOOST_TEST(mask.at(0).after_drafts.size() == 1U);
 }
 
+BOOST_AUTO_TEST_CASE(a_grammar_may_force_text_for_ever) {
+  grammar_walk walk(answer_of(grammar_kind::ebnf, R"(root ::= "ab" root)"));
+  const auto forced = walk.after({}, {.wants_forced_tokens = true}).value().forced;
+  BOOST_TEST((!forced.empty() && forced.size() < 128));
+}
+
 BOOST_AUTO_TEST_CASE(a_costly_or_crashing_grammar_ends_only_its_own_process) {
   const std::shared_ptr<const model_tokenizer> model(std::shared_ptr<void>(), &demo());
   const auto run = [](const auto& server, grammar_kind kind, const std::string& text) {
