@@ -57,11 +57,12 @@ void thread_pool::help() {
 
 void thread_pool::run_items() {
   // A claimed item keeps its loop open, so `body_` and `count_` are read only after a claim.
-  for (auto left = unclaimed_--; left > 0; left = unclaimed_--) {
+  std::int32_t done = 0;
+  for (auto left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
     (*body_)(count_ - left);
-    if (--unfinished_ == 0) {
-      unfinished_.notify_one();
-    }
+  }
+  if (done > 0 && (unfinished_ -= done) == 0) {
+    unfinished_.notify_one();
   }
 }
 

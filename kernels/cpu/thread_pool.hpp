@@ -27,11 +27,12 @@ private:
   void help();
   void run_items();
 
-  const std::function<void(std::int32_t)>* body_ = nullptr;
+  // Each counter has its own cache line, so that threads which spin on one do not slow the others.
+  alignas(64) std::atomic<std::int32_t> unclaimed_ = 0;
   std::int32_t count_ = 0;
-  std::atomic<std::int32_t> unclaimed_ = 0;
-  std::atomic<std::int32_t> unfinished_ = 0;
-  std::atomic<std::uint32_t> loops_ = 0;
+  const std::function<void(std::int32_t)>* body_ = nullptr;
+  alignas(64) std::atomic<std::int32_t> unfinished_ = 0;
+  alignas(64) std::atomic<std::uint32_t> loops_ = 0;
   std::atomic<bool> stopping_ = false;
   std::vector<std::jthread> helpers_;
 };
