@@ -71,22 +71,31 @@ TROUPE_VECTORIZED void activate_row(const activate_op& op, std::int32_t row) {
 template <class Out>
 void multiply_in_tiles(thread_pool& threads, const linear_op<Out>& op) {
   constexpr std::int32_t tiles_per_thread = 4;
-  constexpr std::int64_t least_products_per_tile = 1 << 16;
+  constexpr std::int64_t least_products_per_tile = 1 << 15;
+  constexpr std::int32_t least_band_rows = 32;
   if (op.out.empty()) {
     return;
   }
   const auto products = std::int64_t{op.out.rows} * op.out.columns * op.in.columns;
   const auto tiles = static_cast<std::int32_t>(std::clamp<std::int64_t>(
       products / least_products_per_tile, 1, std::int64_t{tiles_per_thread} * threads.size()));
-  const auto bands = ceil_div(op.out.rows, matmul_block_rows);
+  const auto unit = matmul_column_unit(op.out.rows);
+  const auto units = ceil_div(op.out.columns, unit);
+  // Each band reads the weights again, so there are more only if threads would be idle.
+  const auto bands = std::max(
+      ceil_div(op.out.rows, matmul_block_rows),
+      std::min(ceil_div(std::min(tiles, threads.size()), units), op.out.rows / least_band_rows));
   const auto height = ceil_div(op.out.rows, bands);
-  const auto width =
-      round_up(ceil_div(op.out.columns, ceil_div(tiles, bands)), matmul_block_columns);
-  threads.for_each(bands * ceil_div(op.out.columns, width), [&](std::int32_t tile) {
+  const auto strips = std::min(units, ceil_div(tiles, bands));
+  const auto start_of = [&](std::int32_t strip) {  // The wider strips come first.
+    return std::min(op.out.columns,
+                    unit * (strip * (units / strips) + std::min(strip, units % strips)));
+  };
+  threads.for_each(bands * strips, [&](std::int32_t tile) {
     const auto row = std::min(tile % bands * height, op.out.rows);
-    const auto column = tile / bands * width;
+    const auto column = start_of(tile / bands);
     const auto rows = std::min(height, op.out.rows - row);
-    const auto columns = std::min(width, op.out.columns - column);
+    const auto columns = start_of(tile / bands + 1) - column;
     matmul_rows(op.out.row_range(row, rows).column_range(column, columns),
                 op.in.row_range(row, rows), op.weight, column);
   });

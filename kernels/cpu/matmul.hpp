@@ -10,12 +10,17 @@ namespace troupe::kernels::cpu {
 inline constexpr std::int32_t matmul_block_rows = 192;
 inline constexpr std::int32_t matmul_block_columns = 64;
 
-enum class instruction_set : std::uint8_t { baseline, avx2, avx512 };
+enum class instruction_set : std::uint8_t { baseline, avx2, avx512, avx512_bf16, amx };
 
-/// The widest that this processor has. It has the narrower ones too.
+/// The fastest that this processor has and the system allows. It has those before it too.
 instruction_set best_instruction_set();
 
+/// The narrowest piece of a product with that many rows that wastes little. It divides
+/// `matmul_block_columns`.
+std::int32_t matmul_column_unit(std::int32_t rows);
+
 /// `out = in * weight^T`, summed in float. `in.columns` is a multiple of `row_alignment`.
+/// From `avx512_bf16` on, subnormal numbers may count as zero.
 void matmul(matrix<float> out, matrix<const bf16> in, matrix<const bf16> weight,
             instruction_set instructions = best_instruction_set());
 void matmul(matrix<bf16> out, matrix<const bf16> in, matrix<const bf16> weight,

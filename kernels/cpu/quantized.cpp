@@ -129,7 +129,8 @@ void multiply(matrix<Out> out, matrix<const bf16> in, const weight_matrix& weigh
     return;
   }
   // `matmul` prepares many tokens anew in each call, which takes more rows to repay.
-  const auto piece = in.rows < weight_tile_rows ? weight_tile_rows : 4 * matmul_block_columns;
+  const auto piece =
+      in.rows < weight_tile_rows ? matmul_column_unit(in.rows) : 4 * matmul_block_columns;
   for (std::int32_t first = 0; first < out.columns; first += piece) {
     const auto rows = std::min(piece, out.columns - first);
     matmul(out.column_range(first, rows), in, widen_rows(weight, first_row + first, rows));

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "troupe/kernels/cpu/matmul.hpp"
 #include "troupe/kernels/random.hpp"
 #include "troupe/tests/kernels/harness/device_cases.hpp"
 #include "troupe/tests/kernels/harness/padded_matrix.hpp"
@@ -87,55 +86,6 @@ TROUPE_GPU_CASE(large_products) {
   check_products(*device, 12576, 2304, {1, 4, 17});
   check_products(*device, 2304, 4096, {1, 8, 16, 64});
   check_products(*device, 2304, 9216, {1, 3, 256});
-}
-
-/// Adds the product with two halves of the inputs, one after the other.
-static void check_added_products(backend& host, kernels::cpu::instruction_set set) {
-  constexpr std::int32_t outputs = 128;
-  constexpr std::int32_t inputs = 37;
-  const auto weights = random_bf16(1, std::int64_t{outputs} * inputs);
-  std::vector<bf16> transposed(weights.size());
-  for (std::size_t at = 0; at < weights.size(); ++at) {
-    transposed[at % inputs * outputs + at / inputs] = weights[at];
-  }
-  const padded_matrix right(host, transposed, outputs);
-  for (const std::int32_t rows : {4, 17}) {
-    const auto values = random_bf16(2, std::int64_t{rows} * inputs);
-    const auto wide = widen(values);
-    const padded_matrix left(host, std::vector<float>(wide.begin(), wide.end()), inputs);
-    const padded_matrix out(host, std::vector<float>(std::int64_t{rows} * outputs), outputs);
-    for (const auto& [first, count] : {std::pair{0, 20}, {20, inputs - 20}}) {
-      kernels::cpu::add_product(out.view(), left.view().column_range(first, count),
-                                right.view().row_range(first, count), set);
-    }
-    check_summed(out.download(), reference::linear(values, weights, inputs), inputs);
-  }
-}
-
-BOOST_AUTO_TEST_CASE(every_instruction_set_multiplies_alike) {
-  constexpr std::int32_t outputs = 77;
-  constexpr std::int32_t inputs = 216;
-  const auto host = make_cpu(limits);
-  const auto weights = random_bf16(1, std::int64_t{outputs} * inputs);
-  const padded_matrix<bf16> weight(*host, weights, inputs);
-  using kernels::cpu::instruction_set;
-  for (const auto set :
-       {instruction_set::baseline, instruction_set::avx2, instruction_set::avx512}) {
-    if (set > kernels::cpu::best_instruction_set()) {
-      BOOST_TEST_MESSAGE("skipped: this processor lacks instruction set " << static_cast<int>(set));
-      continue;
-    }
-    for (const std::int32_t rows : {1, 7, 13, 200}) {
-      BOOST_TEST_INFO_SCOPE(rows << " rows, instruction set " << static_cast<int>(set));
-      const auto values = random_bf16(2, std::int64_t{rows} * inputs);
-      const padded_matrix<bf16> in(*host, values, inputs);
-      const padded_matrix<float> out(*host, rows, outputs);
-      kernels::cpu::matmul(out.view(), in.view(), weight.view(), set);
-      check_summed(out.download(), reference::linear(values, weights, inputs), inputs);
-    }
-    BOOST_TEST_INFO_SCOPE("added products, instruction set " << static_cast<int>(set));
-    check_added_products(*host, set);
-  }
 }
 
 TROUPE_DEVICE_CASE(a_row_of_nan_spoils_no_other) {

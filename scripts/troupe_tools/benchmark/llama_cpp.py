@@ -21,6 +21,7 @@ from troupe_tools.client import ApiError, Client
 
 DECODE_TOKENS = 128
 START_SECONDS = 600
+SETTLING_SECONDS = 0.2  # A server's threads spin for a while after its turn.
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -73,6 +74,7 @@ def seconds_for(server: Client, prompt: list[int], new_tokens: int) -> float:
 
 def rates(server: Client, prompt: list[int]) -> tuple[float, float]:
     """Of prefill and of decode."""
+    time.sleep(SETTLING_SECONDS)
     prefill = seconds_for(server, prompt, 1)
     decode = seconds_for(server, prompt, 1 + DECODE_TOKENS) - prefill
     return len(prompt) / prefill, DECODE_TOKENS / decode
