@@ -2,6 +2,7 @@
 
 It starts a server on a preset's shapes with random weights, and passes it any flag that is not
 listed here; or it measures the server at --url. It exits with 1 if a figure is void.
+`benchmark race` and `benchmark compare` set Troupe beside SGLang and vLLM, and have their own help.
 """
 
 import argparse
