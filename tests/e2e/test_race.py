@@ -23,6 +23,11 @@ def benchmark(*arguments):
 
 
 @pytest.fixture
+def plain(serve):
+    return serve("--disable-speculation")
+
+
+@pytest.fixture
 def race(tmp_path):
     """Gives the finished program and the record that it saved."""
 
@@ -37,9 +42,9 @@ def race(tmp_path):
 
 
 @pytest.mark.parametrize("dialect", ["sglang", "vllm"])
-def test_troupe_runs_the_whole_course_in_each_dialect(demo, race, dialect):
-    finished, record = race(demo.url, "--shrink", 32, "--dialect", dialect)
-    assert record.label == f"Troupe {demo.get('/server_info')['version']}"
+def test_troupe_runs_the_whole_course_in_each_dialect(plain, race, dialect):
+    finished, record = race(plain.url, "--shrink", 32, "--dialect", dialect)
+    assert record.label == f"Troupe {plain.get('/server_info')['version']}"
     assert [figure.work for figure in record.figures] == [
         "Decode step, 1 sequence",
         "Decode step, 2 sequences",
@@ -54,8 +59,8 @@ def test_troupe_runs_the_whole_course_in_each_dialect(demo, race, dialect):
         assert set(figure.faults) <= TIMING_FAULTS
 
 
-def test_agents_compute_little_more_than_their_new_tokens(demo, race):
-    _, record = race(demo.url, "--only", "agents", "--shrink", 16)
+def test_agents_compute_little_more_than_their_new_tokens(plain, race):
+    _, record = race(plain.url, "--only", "agents", "--shrink", 16)
     system, first, result = 375, 13, 19
     new_tokens = 2 * (first + 7 * result)
     # At worst each computes the system prompt, and the last token of each reply.
@@ -64,15 +69,21 @@ def test_agents_compute_little_more_than_their_new_tokens(demo, race):
 
 
 def test_a_server_without_a_cache_has_void_hits(serve, race):
-    server = serve("--disable-radix-cache")
+    server = serve("--disable-radix-cache", "--disable-speculation")
     finished, record = race(server.url, "--only", "cached", "agents", "--shrink", 64)
     assert finished.returncode == 1
     assert "512 cached + 17 new: only 0 tokens were reported as cached" in finished.stdout
     assert record.find("One agent, 8 turns").faults == ["no tokens were reported as cached"]
 
 
-def test_troupe_counts_its_own_experts(demo, race):
-    _, record = race(demo.url, *QUICK, weights="random")
+def test_troupes_own_drafts_void_its_figures(demo, race):
+    finished, record = race(demo.url, *QUICK)
+    assert finished.returncode == 1
+    assert record.faults == ["the server has drafts on"]
+
+
+def test_troupe_counts_its_own_experts(plain, race):
+    _, record = race(plain.url, *QUICK, weights="random")
     assert record.experts_per_layer >= 2
 
 

@@ -1,7 +1,7 @@
 """Times Troupe and llama.cpp's server on the CPU, in turns, with the same prompts and threads.
 
 Each GGUF file holds the model's weights in BF16 or F16, and gets a server of its own. Nothing is
-reused from a cache. The figures are medians, in tokens a second.
+reused from a cache, and nobody drafts. The figures are medians, in tokens a second.
 """
 
 import argparse
@@ -85,7 +85,7 @@ def main() -> int:
     context = max(args.prompt_tokens) + 2 * DECODE_TOKENS
     flags = ("--model-path", args.model, "--device", "cpu", "--cpu-threads", args.threads)
     with ExitStack() as stack:
-        troupe = stack.enter_context(start_server(*flags))
+        troupe = stack.enter_context(start_server(*flags, "--disable-speculation"))
         servers: dict[str, Client] = {"Troupe": troupe}
         for gguf in args.gguf:
             peer = start_llama_server(args.llama_server, gguf, args.threads, context)

@@ -47,15 +47,14 @@ class Entrant:
             raise ToolError(f"{client.url} is none of {', '.join(NAMES.values())}") from error
         self.dialect = dialect or ("vllm" if is_vllm else "sglang")
 
-    def draft_mark(self) -> int:
-        """Is 0 as long as the server has no drafts."""
+    def has_drafts(self) -> bool:
         if self.name == TROUPE:
-            return int(self.client.stats().get("drafted_tokens", 0))
+            return not self.client.get("/server_info")["disable_speculation"]
         if self.name == NAMES["sglang"]:
-            return int(bool(self.client.get("/server_info").get("speculative_algorithm")))
+            return bool(self.client.get("/server_info").get("speculative_algorithm"))
         with suppress(ApiError):
-            return int("vllm:spec_decode_num_drafts" in self.client.text("/metrics"))
-        return 0
+            return "vllm:spec_decode_num_drafts" in self.client.text("/metrics")
+        return False
 
     def prompt(self, length: int) -> list[int]:
         """Has no seed, so that a second race finds nothing in the cache."""

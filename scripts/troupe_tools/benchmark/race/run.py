@@ -54,11 +54,11 @@ def main(words: list[str]) -> int:
     course = Course(server, args.shrink)
     record = Record(server.name, server.version, args.preset, args.weights == "random")
     print(f"{record.label}, {args.preset}, {args.weights} weights", flush=True)
+    if server.has_drafts():  # Greedy replies to random prompts repeat, which flatters drafts.
+        record.faults.append("the server has drafts on")
+        print(f"VOID, {record.all_faults()[0]}", flush=True)
 
     def save() -> None:
-        # Greedy replies to random prompts repeat themselves, which flatters drafts.
-        if server.draft_mark() and (fault := "the server has drafts on") not in record.faults:
-            record.faults.append(fault)
         if args.json:
             record.save(args.json)
 
