@@ -66,7 +66,8 @@ def save(server, prompt, **fields):
 def test_every_tier_gives_the_same_bits(start, harsh_model, shape, ranks):
     """https://github.com/sgl-project/sglang/issues/39830, and 39862"""
     flags = tp_flags(ranks) if ranks > 1 else ()
-    server = start(*flags, model=harsh_model(shape))
+    # Drafts from the first reply would give the later ones other batch shapes.
+    server = start(*flags, "--disable-speculation", model=harsh_model(shape))
     # Without a state, the disk has no entry at the last token but one unless a page ends there.
     prompt = tokens(170 if server.get("/model_info")["geometry"]["state_bytes"] else 129, shape)
     complete(server, prompt, 1)

@@ -141,7 +141,8 @@ def test_a_default_step_has_room_for_prompts_beside_every_decode(launch, running
 
 
 def test_dummy_weights_serve_token_ids_from_a_config_alone(launch, config_alone):
-    first, second = (launch("--load-format", "dummy", model=config_alone) for _ in range(2))
+    flags = ("--load-format", "dummy", "--disable-speculation")
+    first, second = (launch(*flags, model=config_alone) for _ in range(2))
     reply = complete(first, tokens(100, 0))
     assert all(-math.log(1024) < score < 0 for score in reply.logprobs)
     assert complete(second, reply.prompt) == reply, "every load must draw the same weights"
