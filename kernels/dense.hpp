@@ -29,6 +29,10 @@ struct add_norm_op {
   const float* bias = nullptr;  ///< [hidden], or null. Only with an update.
 };
 
+/// A product that is `padded` may overwrite the rows after its output's, up to a multiple of this.
+/// Some kernels take tokens only in such steps.
+inline constexpr std::int32_t padded_token_step = 4;
+
 /// `out = in * weight^T`, summed in float. `in.columns` is a multiple of `row_alignment`. `weight`
 /// may be read before earlier operations have ended, so none of them may write it.
 template <class Out>
@@ -36,6 +40,7 @@ struct linear_op {
   matrix<Out> out;        ///< [tokens, outputs]
   matrix<const bf16> in;  ///< [tokens, inputs]
   weight_matrix weight;   ///< [outputs, inputs]
+  bool padded = false;
 };
 
 struct activate_op {
@@ -52,6 +57,7 @@ struct stacked_linear_op {
   matrix<bf16> out;
   matrix<const bf16> in;
   weight_pieces weight;
+  bool padded = false;
 };
 
 /// `out = activation(in * gate_up^T) * down^T`
@@ -64,6 +70,7 @@ struct mlp_op {
   matrix<bf16> projected;
   matrix<bf16> activations;
   kernels::activation activation = {};
+  bool padded = false;  ///< Of both products.
 };
 
 /// `out[i] = in[rows[i]]`

@@ -373,6 +373,26 @@ TROUPE_DEVICE_CASE(pieces_give_what_they_give_alone) {
   }
 }
 
+TROUPE_GPU_CASE(a_padded_product_gives_the_rows_of_a_whole_one) {
+  constexpr std::int32_t outputs = 272, inputs = 648, whole = 132;
+  const auto device = make_backend(limits);
+  const padded_matrix<bf16> in(*device, random_bf16(1, whole * inputs), inputs);
+  for (const auto& layout : {with_fp8_inputs(fp8_by_block), with_fp8_inputs(fp8_by_row)}) {
+    const auto weight = quantized_tensor(layout, outputs, inputs).pack(*device);
+    device->reserve_linear(weight.view);
+    const auto multiply = [&](std::int32_t rows) {
+      const padded_matrix<bf16> out(*device, whole, outputs);
+      device->linear({out.view().row_range(0, rows), in.view().row_range(0, rows), weight.view,
+                      /*padded=*/true});
+      return out.download();
+    };
+    for (std::int32_t rows = whole - padded_token_step + 1; rows < whole; ++rows) {
+      const auto actual = window(multiply(rows), outputs, 0, rows, 0, outputs);
+      BOOST_TEST((actual == window(multiply(whole), outputs, 0, rows, 0, outputs)));
+    }
+  }
+}
+
 TROUPE_GPU_CASE(tiles_of_every_height) {
   const auto device = make_backend(limits);
   for (const auto& layout : {with_fp8_inputs(fp8_by_group), int4_by(32, true)}) {

@@ -255,7 +255,7 @@ void cuda_backend::stacked_linear(const stacked_linear_op& op) {
     backend::stacked_linear(op);
     return;
   }
-  const linear_op<bf16> large{op.out.column_range(0, first.rows), op.in, first};
+  const linear_op<bf16> large{op.out.column_range(0, first.rows), op.in, first, op.padded};
   const linear_op<bf16> thin{op.out.column_range(first.rows, last.rows), op.in, last};
   if (op.in.rows <= most_streamed_tokens) {
     linear(large);
@@ -268,7 +268,7 @@ void cuda_backend::stacked_linear(const stacked_linear_op& op) {
 
 void cuda_backend::mlp(const mlp_op& op) {
   if (try_fused_activation(context_, op)) {
-    stacked_linear({op.out, op.activations, op.down});
+    stacked_linear({op.out, op.activations, op.down, op.padded});
   } else if (!try_mlp_in_fp8(*this, context_, *blas_, op)) {
     backend::mlp(op);
   }

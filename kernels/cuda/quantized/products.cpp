@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <utility>
 
 #include "troupe/kernels/cuda/cuda_backend.hpp"
 
@@ -13,10 +12,6 @@ namespace {
 /// From here on, cuBLASLt's rate repays widening the weights into scratch memory first.
 constexpr std::int32_t least_widened_tokens = 1024;
 constexpr std::int64_t most_widened_values = std::int64_t{1} << 27U;
-/// cuBLASLt takes FP8 tokens in fours.
-constexpr std::int32_t library_token_step = 4;
-/// From here on, its lead with block scales repays reading the weights again for the odd tokens.
-constexpr std::int32_t least_divided_tokens = 2048;
 /// From here on, overlapping the experts' two products gains more than the counting costs.
 constexpr std::int32_t least_overlapped_tokens = 32;
 constexpr std::int32_t most_splits = 32;
@@ -121,24 +116,19 @@ bool is_in_fp8(const context& on, const linear_op<bf16>& op) {
   return rounds_inputs(on, op.weight, op.in.rows) && is_in_chunks(op.out);
 }
 
-/// The last tokens of `op` that should be a product of their own.
-std::int32_t odd_tokens(const context& on, const linear_op<bf16>& op) {
-  const bool is_worth = op.in.rows >= least_divided_tokens && op.weight.scale_rows > 1 &&
-                        is_in_fp8(on, op) && blas::takes_fp8(op.weight);
-  return is_worth ? op.in.rows % library_token_step : 0;
-}
-
 /// The inputs are `first(source)`, of which `op.in` gives only the shape.
 void multiply_in_fp8(const context& on, blas& library, const linear_op<bf16>& op,
                      matrix<const bf16> source, fusion first) {
-  const bool in_library = blas::takes_fp8(op.weight) && op.in.rows % library_token_step == 0;
+  // cuBLASLt takes FP8 tokens in fours. Those of the padding are stale bytes.
+  const auto tokens = op.padded ? round_up(op.in.rows, padded_token_step) : op.in.rows;
+  const bool in_library = blas::takes_fp8(op.weight) && tokens % padded_token_step == 0;
   const auto scaling =
       in_library && op.weight.scale_columns > 0 ? input_scaling::by_group : input_scaling::by_token;
   auto scratch = on.scratch();
-  const auto rounded = fp8_rows::take(scratch, op.in.rows, op.in.columns, scaling);
+  const auto rounded = fp8_rows::take(scratch, tokens, op.in.columns, scaling);
   hopper::round_inputs(on, rounded, source, first);
   if (in_library) {
-    library.multiply(op.out, rounded, op.weight);
+    library.multiply(op.out.row_range(0, tokens), rounded, op.weight);
   } else {
     multiply_in_tiles(on, scratch, op, rounded);
   }
@@ -163,12 +153,6 @@ void stream(const context& on, const linear_op<bf16>& op, const fused_activation
 void multiply_quantized(const context& on, blas& library, const linear_op<bf16>& op) {
   if (is_streamed(on, op)) {
     stream(on, op, {});
-  } else if (const auto odd = odd_tokens(on, op); odd > 0) {
-    for (const auto& [first, rows] : {std::pair{0, op.in.rows - odd}, {op.in.rows - odd, odd}}) {
-      multiply_quantized(
-          on, library,
-          linear_op<bf16>{op.out.row_range(first, rows), op.in.row_range(first, rows), op.weight});
-    }
   } else if (is_in_fp8(on, op)) {
     multiply_in_fp8(on, library, op, op.in, fusion::none);
   } else if (op.in.rows >= least_widened_tokens) {
@@ -189,19 +173,12 @@ void multiply_quantized(const context& on, blas& /*library*/, const linear_op<fl
 }
 
 bool try_mlp_in_fp8(backend& device, const context& on, blas& library, const mlp_op& op) {
-  const linear_op<bf16> down{op.out, op.activations, op.down.front()};
+  const linear_op<bf16> down{op.out, op.activations, op.down.front(), op.padded};
   if (!op.activation.is_swiglu() || op.down.size() > 1 || !is_in_fp8(on, down)) {
     return false;
   }
-  if (const auto odd = odd_tokens(on, down); odd > 0) {
-    for (const auto& [first, rows] : {std::pair{0, op.in.rows - odd}, {op.in.rows - odd, odd}}) {
-      device.mlp({op.out.row_range(first, rows), op.in.row_range(first, rows), op.gate_up, op.down,
-                  op.projected.row_range(first, rows), op.activations.row_range(first, rows)});
-    }
-  } else {
-    device.stacked_linear({op.projected, op.in, op.gate_up});
-    multiply_in_fp8(on, library, down, op.projected, fusion::swiglu);
-  }
+  device.stacked_linear({op.projected, op.in, op.gate_up, op.padded});
+  multiply_in_fp8(on, library, down, op.projected, fusion::swiglu);
   return true;
 }
 
@@ -209,7 +186,7 @@ void cuda_backend::reserve_linear(const weight_matrix& weight) {
   if (!weight.is_quantized()) {
     return;
   }
-  const auto tokens = context_.limits().tokens;
+  const auto tokens = round_up(context_.limits().tokens, padded_token_step);
   scratch_layout tiled;
   if (rounds_inputs(context_, weight, tokens)) {
     fp8_rows::take(tiled, tokens, weight.columns, input_scaling::by_group);
