@@ -29,7 +29,7 @@ block_pass block_context::between(stack_id in, stack_id out, block_core core,
   }
   return [first, last, projected, mixed, kept, core = std::move(core), &device = setup.device](
              matrix<bf16> result, matrix<const bf16> x, const forward_step& step) {
-    device.stacked_linear({projected.view(x.rows), x, first});
+    device.stacked_linear({projected.view(x.rows), x, first, /*padded=*/true});
     core(mixed.view(x.rows), projected.view(x.rows), step);
     if (kept) {
       const auto padded = static_cast<std::int32_t>(projected.stride());
@@ -37,7 +37,7 @@ block_pass block_context::between(stack_id in, stack_id out, block_core core,
                           step.tables.of_chains(projected.view(x.rows))});
     }
     if (!step.only_stores) {
-      device.stacked_linear({result, mixed.view(x.rows), last});
+      device.stacked_linear({result, mixed.view(x.rows), last, /*padded=*/true});
     }
   };
 }

@@ -33,7 +33,7 @@ struct forward_step {
 };
 
 /// Queues a block's operations on the normed rows `x`. A pass may be recorded in a graph, so it
-/// neither allocates nor waits for the device.
+/// neither allocates nor waits for the device. It may write `out` as a padded product does.
 using block_pass =
     std::function<void(kernels::matrix<kernels::bf16> out, kernels::matrix<const kernels::bf16> x,
                        const forward_step& step)>;

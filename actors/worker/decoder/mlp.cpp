@@ -19,7 +19,7 @@ block_pass build_mlp(weight_pieces gate_up, weight_pieces down, const activation
   return [=, &device = context.setup.device](matrix<bf16> out, matrix<const bf16> x,
                                              const forward_step& /*step*/) {
     device.mlp({out, x, gate_up, down, projected.view(x.rows), activations.view(x.rows),
-                activation_of(activation)});
+                activation_of(activation), /*padded=*/true});
   };
 }
 

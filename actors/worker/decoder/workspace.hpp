@@ -23,14 +23,16 @@ struct work_matrix {
 };
 
 /// The memory in which blocks keep their intermediate results. Blocks run one after the other, so
-/// all matrices of one name share a buffer, which is as large as the largest of them.
+/// all matrices of one name share a buffer, which is as large as the largest of them. It has room
+/// for a padded product.
 class workspace {
 public:
   template <class T>
   work_matrix<T> reserve(const std::string& name, std::int32_t rows, std::int32_t columns) {
     auto& shared = buffers_[name];
     const work_matrix<T> matrix{&shared.memory, rows, columns};
-    shared.bytes = std::max(shared.bytes, rows * matrix.stride() * std::int64_t{sizeof(T)});
+    const auto padded = kernels::round_up(rows, kernels::padded_token_step);
+    shared.bytes = std::max(shared.bytes, padded * matrix.stride() * std::int64_t{sizeof(T)});
     return matrix;
   }
 
