@@ -12,7 +12,7 @@ inline constexpr std::int32_t weight_tile_rows = 16;
 inline constexpr std::int32_t weight_tile_columns = 128;
 
 /// Up to this many tokens, a product keeps its inputs in bf16 whatever the weights allow.
-inline constexpr std::int32_t most_tokens_without_fp8 = 128;
+inline constexpr std::int32_t most_tokens_without_fp8 = 64;
 
 /// A quantised weight stands for `value * scale` (FP8, MXFP4) or `(value - zero) * scale` (INT4),
 /// rounded to bf16. packed_weights.hpp says where the bits lie. Only experts can be in MXFP4.

@@ -8,7 +8,7 @@ from troupe_tools.client import Client
 from troupe_tools.numerics import Checker, Verdict
 
 # A step of no more tokens keeps its activations in bf16, on every device.
-BF16_STEPS = ("--chunked-prefill-size", 128)
+BF16_STEPS = ("--chunked-prefill-size", 64)
 DECODE_STEPS = ("--chunked-prefill-size", 1)
 
 
