@@ -110,12 +110,12 @@ __device__ inline void copy_common_async(void* to, const void* from, bool valid 
 
 /// `copy_async` for weights that are read once in a step, and so should displace nothing else from
 /// the L2 cache.
-__device__ inline void copy_weights_async(void* to, const void* from) {
+__device__ inline void copy_weights_async(void* to, const void* from, bool valid = true) {
   std::uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-      "l"(from), "l"(policy)
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+      "l"(from), "r"(valid ? 16 : 0), "l"(policy)
       : "memory");
 }
 

@@ -86,6 +86,9 @@ TROUPE_GPU_CASE(large_products) {
   check_products(*device, 12576, 2304, {1, 4, 17});
   check_products(*device, 2304, 4096, {1, 8, 16, 64});
   check_products(*device, 2304, 9216, {1, 3, 256});
+  // On an H200, a streaming block takes one strip of the first, and three of the second.
+  check_products(*device, 3001, 1672, {1, 4, 7});
+  check_products(*device, 5121, 1672, {2, 3, 8});
 }
 
 TROUPE_DEVICE_CASE(a_row_of_nan_spoils_no_other) {

@@ -192,11 +192,11 @@ moe_model like_gpt_oss(const moe_shape& shape) {
 }  // namespace
 
 TROUPE_DEVICE_CASE(matches_the_reference) {
-  check_batches(make_backend, moe_model(demo_shape), {1, 2, 4, 5, 17, 161, 300, 1100});
+  check_batches(make_backend, moe_model(demo_shape), {1, 2, 4, 5, 16, 17, 40, 161, 300, 1100});
 }
 
 TROUPE_DEVICE_CASE(takes_sizes_that_fill_no_tile) {
-  check_batches(make_backend, moe_model(odd_shape), {1, 3, 9, 203});
+  check_batches(make_backend, moe_model(odd_shape), {1, 2, 3, 9, 203});
 }
 
 TROUPE_DEVICE_CASE(takes_the_most_experts) {
@@ -233,6 +233,15 @@ TROUPE_DEVICE_CASE(gives_a_tie_to_the_lower_index) {
   check_batches(make_backend, model, {1, 12});
 }
 
+TROUPE_DEVICE_CASE(picks_any_number_of_experts) {
+  for (const std::int32_t top_k : {8, 9, 16, 17, 31}) {
+    moe_model model({.hidden = 64, .inner = 16, .routed = 250, .shared = 1, .top_k = top_k}, true);
+    model.scoring = top_k % 2 == 0 ? moe_scoring::softmax : moe_scoring::sigmoid;
+    model.renormalize = top_k < 16;
+    check_batches(make_backend, model, {1, 16, 17});
+  }
+}
+
 TROUPE_DEVICE_CASE(routes_by_softmax_and_gates_the_shared_experts) {
   for (const auto& layout : {weight_layout{}, int4_by(32, false)}) {
     for (const bool renormalize : {true, false}) {
@@ -251,8 +260,8 @@ TROUPE_DEVICE_CASE(adds_a_shared_expert_that_was_computed_elsewhere) {
   for (const bool gated : {false, true}) {
     moe_model model(demo_shape, gated);
     model.adds_input = true;
-    check_batches(make_backend, model, {2, 20});
-    check_batches(make_backend, model, {2, 20}, fp8_by_row);
+    check_batches(make_backend, model, {1, 2, 40});
+    check_batches(make_backend, model, {1, 2, 70}, fp8_by_row);
   }
 }
 
@@ -260,7 +269,7 @@ TROUPE_DEVICE_CASE(takes_quantised_experts) {
   const moe_model ragged({.hidden = 352, .inner = 144, .routed = 13, .shared = 2, .top_k = 3});
   for (const auto& layout :
        {fp8_by_group, with_fp8_inputs(fp8_by_row), int4_by(32, true), int4_by(128, false)}) {
-    check_batches(make_backend, ragged, {1, 4, 5, 50, 130, 420}, layout);
+    check_batches(make_backend, ragged, {1, 2, 4, 5, 20, 50, 70, 130, 420}, layout);
   }
   check_batches(make_backend, moe_model(demo_shape), {1, 17, 161, 700},
                 with_fp8_inputs(fp8_by_block));
@@ -269,7 +278,7 @@ TROUPE_DEVICE_CASE(takes_quantised_experts) {
 TROUPE_DEVICE_CASE(takes_biases_and_a_clamped_activation) {
   const auto model = like_gpt_oss({.hidden = 352, .inner = 160, .routed = 9, .top_k = 3});
   for (const auto& layout : {weight_layout{}, mxfp4_layout, with_fp8_inputs(fp8_by_row)}) {
-    check_batches(make_backend, model, {1, 4, 5, 50, 100, 420}, layout);
+    check_batches(make_backend, model, {1, 2, 5, 50, 100, 420}, layout);
   }
 }
 
@@ -277,7 +286,7 @@ TROUPE_DEVICE_CASE(takes_experts_without_a_gate) {
   moe_model model({.hidden = 160, .inner = 416, .routed = 9, .top_k = 3});
   model.activation.gated = false;
   for (const auto& layout : {weight_layout{}, int4_by(32, false), with_fp8_inputs(fp8_by_row)}) {
-    check_batches(make_backend, model, {1, 4, 5, 50, 100, 420}, layout);
+    check_batches(make_backend, model, {1, 2, 5, 50, 100, 420}, layout);
   }
 }
 

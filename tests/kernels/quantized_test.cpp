@@ -95,7 +95,7 @@ void check_products(backend& device, const weight_layout& layout, std::int32_t o
                                << name_of(layout));
     // For a few tokens a GPU scales sums instead of weights. Its INT4 terms are then subnormal,
     // and keep their zeros until the end, which together costs up to five bits.
-    const bool scales_sums = device.is_gpu() && rows <= 2;
+    const bool scales_sums = device.is_gpu() && rows <= 8;
     const double term_error =
         scales_sums && layout.format == weight_format::int4 ? 0x1p-17 : 0x1p-22;
     const auto expected = scales_sums ? unrounded_product(values, rows, tensor, weight.view)
@@ -316,7 +316,7 @@ TROUPE_DEVICE_CASE(products_of_ragged_shapes) {
   const auto device = make_backend(limits);
   for (const auto& layout : layouts) {
     check_products(*device, layout, 131, 8, {1, 9});
-    check_products(*device, layout, 275, 328, {1, 2, 4, 5, 17, 33, 70, 203});
+    check_products(*device, layout, 275, 328, {1, 2, 3, 4, 5, 8, 17, 33, 70, 203});
     check_products(*device, layout, 72, 4616, {1, 3, 20});
   }
 }
@@ -355,7 +355,7 @@ TROUPE_DEVICE_CASE(pieces_give_what_they_give_alone) {
     const auto large = quantized_tensor(layout, 256, inputs).pack(*device);
     const std::array<weight_matrix, 2> pieces{large.view, small.view()};
     device->reserve_linear(large.view);
-    for (const std::int32_t rows : {1, 2, 13, 64, 70, 260}) {
+    for (const std::int32_t rows : {1, 2, 3, 8, 13, 64, 70, 260}) {
       BOOST_TEST_INFO_SCOPE(rows << " rows, " << name_of(layout));
       const auto values = random_bf16(rows, std::int64_t{rows} * inputs);
       const padded_matrix<bf16> in(*device, values, inputs);
@@ -406,9 +406,11 @@ TROUPE_GPU_CASE(large_products) {
   const auto device = make_backend(limits);
   for (const auto& layout : {fp8_by_block, with_fp8_inputs(fp8_by_block),
                              with_fp8_inputs(fp8_by_row), int4_by(32, true)}) {
-    check_products(*device, layout, 12576, 648, {1, 17, 64, 130});
+    check_products(*device, layout, 12576, 648, {1, 4, 7, 17, 64, 130});
     check_products(*device, layout, 40000, 136, {2, 30, 70});
     check_products(*device, layout, 1040, 4616, {2, 9, 50});
+    check_products(*device, layout, 5128, 3208, {1, 3, 8});
+    check_products(*device, layout, 3000, 1160, {2, 4, 5});
     check_products(*device, layout, 272, 648, {513, 1024, 2051});
   }
 }

@@ -24,6 +24,9 @@ constexpr int most_threads = most_groups * warpgroup_size + warp_size;
 constexpr int ring_bytes = 224 * 1024;
 /// Enough for a few tokens, and leaves room for the next kernel to start beside this one.
 constexpr int short_ring_bytes = 160 * 1024;
+/// Likewise for quantised weights, unless that would be fewer stages than these.
+constexpr int quantized_ring_bytes = 128 * 1024;
+constexpr int least_quantized_stages = 5;
 constexpr int group_rows = 64;
 
 /// wgmma reads it from shared memory as it is. A tile is 16 rows of a panel.
@@ -398,7 +401,10 @@ void launch_clusters(const context& on, const linear_op<bf16>& op, const fused_a
   p.half_bytes = round_up(p.half_strips() * Format::bytes(op.weight), panel_alignment);
   const int stage_bytes = block_product<Format, Tokens>::input_bytes + 2 * p.half_bytes;
   const int room = Tokens <= 16 && !op.weight.is_quantized() ? short_ring_bytes : ring_bytes;
-  p.stages = std::clamp(room / stage_bytes, 2, +most_stages);
+  const int enough = op.weight.is_quantized()
+                         ? std::max(quantized_ring_bytes / stage_bytes, +least_quantized_stages)
+                         : most_stages;
+  p.stages = std::clamp(std::min(room / stage_bytes, enough), 2, +most_stages);
   const auto bytes =
       std::max<std::size_t>(p.stages * stage_bytes, Tokens * p.sum_stride() * sizeof(float));
   launch(on, multiply_clustered<Format, Tokens>,

@@ -1,7 +1,8 @@
 // The biases and activations of experts.
 #pragma once
 
-#include "troupe/kernels/cuda/moe/top_k.cuh"
+#include "troupe/kernels/cuda/warp.cuh"
+#include "troupe/kernels/moe.hpp"
 
 namespace troupe::kernels::cuda {
 
@@ -18,20 +19,6 @@ __device__ inline float activation_of(const moe_weights& weights, std::int64_t e
     return bias_at(weights.gate_up_bias, (halves * expert + half) * weights.shape.inner + channel);
   };
   return activated(weights.activation, gate + bias(0), up + bias(halves - 1));
-}
-
-/// What the biases of a token's experts add to one of its outputs.
-__device__ inline float down_bias_of(const moe_weights& weights, const weighted_expert* picks,
-                                     int output) {
-  float sum = 0;
-  if (weights.down_bias != nullptr) {
-#pragma unroll 4
-    for (int slot = 0; slot < weights.shape.top_k + weights.shape.shared; ++slot) {
-      sum += picks[slot].weight *
-             weights.down_bias[picks[slot].expert * weights.shape.hidden + output];
-    }
-  }
-  return sum;
 }
 
 /// Readies the sums of a product whose left operand is the weights, so that its usual store is

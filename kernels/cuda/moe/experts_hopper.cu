@@ -311,8 +311,8 @@ __global__ void __launch_bounds__(threads, 1) moe_experts(const __grid_constant_
     fence_async_proxy();
   }
   __syncthreads();
-  allow_next_kernel();
   await_inputs();
+  allow_next_kernel();
 
   const int warp = warp_index();
   if (warp < multiplier_warps) {

@@ -7,7 +7,7 @@ namespace {
 
 moe_scratch lay_out(scratch_layout& layout, const moe_shape& shape, std::int32_t tokens) {
   const auto rows = std::int64_t{tokens} * active_experts(shape);
-  const auto tiles = most_moe_tiles(shape, tokens, low_tile_height);
+  const auto tiles = most_moe_tiles(shape, tokens, 2);
   return {
       .logits = layout.take<float>(std::int64_t{tokens} * round_up(shape.routed + 1, 4)),
       .picks = layout.take<moe_pick>(rows),
@@ -24,6 +24,16 @@ moe_scratch lay_out(scratch_layout& layout, const moe_shape& shape, std::int32_t
       .rounded_activations = fp8_rows::take(layout, tokens * active_experts(shape), shape.inner,
                                             input_scaling::by_token),
   };
+}
+
+/// Up to here, low tiles that are streamed are quicker than the tile kernels. Four bits leave less
+/// time for their instructions, and an expert with several tiles is read several times.
+std::int32_t most_streamed_expert_tokens(const moe_weights& weights) {
+  const auto format = weights.down.format;
+  const auto by_format = format == weight_format::int4    ? 8
+                         : format == weight_format::mxfp4 ? 16
+                                                          : 48;
+  return std::clamp(2 * weights.shape.routed / weights.shape.top_k, 4, by_format);
 }
 
 }  // namespace
@@ -49,17 +59,15 @@ void cuda_backend::moe(const moe_op& op) {
   TROUPE_ENSURE(!is_quantized ||
                 (weights.shape.hidden % (2 * weight_tile_rows) == 0 &&
                  weights.activation.halves() * weights.shape.inner % (2 * weight_tile_rows) == 0));
-  if (is_quantized && op.in.rows <= most_streamed_expert_tokens) {
-    const auto width = weights.router.rows;
-    logits({{scratch.logits, op.in.rows, width, width}, op.in, weights.router});
-    stream_experts(context_, op, scratch);
+  if (is_lone_token(op)) {
+    run_lone_token(context_, op, scratch);
     return;
   }
-  if (!is_quantized && has_few_tokens(op)) {
-    run_few_tokens(context_, op, scratch.activations);
-    return;
-  }
-  if (is_quantized) {
+  if (op.in.rows <= most_streamed_expert_tokens(weights)) {
+    const auto height = op.in.rows <= 2 ? 2 : 4;
+    route_tokens(context_, *blas_, op, scratch, height);
+    stream_experts(context_, op, scratch, height);
+  } else if (is_quantized) {
     run_quantized_experts(context_, *blas_, op, scratch);
   } else if (context_.hopper()) {
     route_tokens(context_, *blas_, op, scratch, hopper::moe_tile_height);

@@ -7,9 +7,9 @@
 namespace troupe::kernels::cuda {
 namespace {
 
+constexpr int most_block_tokens = 16;
 constexpr int pick_warps = 4;
 constexpr int plan_threads = 512;
-constexpr int combine_threads = 96;
 
 /// Each expert's count of tokens has a cache line of its own, so that atomics run in parallel.
 constexpr int count_stride = 32;
@@ -20,40 +20,100 @@ constexpr int logit_stride(const moe_weights& weights) {
   return round_up(weights.router.rows, 4);
 }
 
-/// A block scores `tokens` tokens together, and then a warp picks for each.
-__global__ void __launch_bounds__(pick_warps* warp_size)
-    moe_pick_experts(const moe_op op, const moe_scratch scratch, int tokens, std::int32_t* counts) {
-  extern __shared__ expert_score scores[];
+/// Files lane `slot`'s pick of a token, which has that `rank` among its expert's. All lanes call
+/// it.
+template <class Picker>
+__device__ void file_pick(const moe_op& op, const moe_scratch& scratch, int token, int slot,
+                          const Picker& picker, int rank) {
+  const int active = active_experts(op.weights.shape);
+  const float weight = picker.weight();
+  if (slot < active) {
+    scratch.picks[token * active + slot] = {picker.expert(), rank, weight};
+    scratch.tokens[std::int64_t{picker.expert()} * op.in.rows + rank] = token;
+  }
+  if (slot == 0) {
+    scratch.shared_weights[token] = picker.shared_weight();
+  }
+}
+
+/// Cuts an expert's rows into `tiles` tiles of `height` rows, of which the last may have fewer.
+__device__ void file_tiles(const moe_scratch& scratch, int expert, int rows, int first_row,
+                           int first_tile, int tiles, int height) {
+  scratch.first_rows[expert] = first_row;
+#pragma unroll 1
+  for (int tile = 0, rank = 0; tile < tiles; ++tile, rank += height) {
+    scratch.tiles[first_tile + tile] = {expert, rank, first_row + rank, min(height, rows - rank)};
+    scratch.finished_parts[first_tile + tile] = 0;
+  }
+}
+
+__device__ void file_totals(const moe_op& op, const moe_scratch& scratch, int tiles, int distinct) {
+  *scratch.tile_count = tiles;
+  *scratch.next_ticket = 0;
+  *op.distinct_experts = distinct;
+}
+
+/// One block picks and plans for a few tokens, with a warp for each. An expert's first pick takes
+/// its rows and tiles. The shared experts come first, and the others in any order.
+__global__ void __launch_bounds__(most_block_tokens* warp_size, 1)
+    moe_route_in_block(const __grid_constant__ moe_op op,
+                       const __grid_constant__ moe_scratch scratch, int height) {
+  __shared__ int counts[small_picker::most_experts];
+  __shared__ int all_rows, all_tiles;
   allow_next_kernel();
-  await_inputs();
   const auto& shape = op.weights.shape;
-  const int first_token = static_cast<int>(blockIdx.x) * tokens;
-  tokens = min(tokens, op.in.rows - first_token);
-  const int width = op.weights.router.rows;
-  const int stride = logit_stride(op.weights);
-  const float* logits = scratch.logits + std::int64_t{first_token} * stride;
-#pragma unroll 4
-  for (int at = threadIdx.x; at < tokens * stride; at += pick_warps * warp_size) {
-    const int row = min(at % stride, width - 1);
-    scores[at] = rank_expert(logits[at - at % stride + row], bias_of(row, op.weights), op.weights);
+  const int token = static_cast<int>(threadIdx.x / warp_size);
+  const int slot = static_cast<int>(threadIdx.x % warp_size);
+  small_picker picker(op.weights);
+#pragma unroll 1
+  for (int expert = threadIdx.x; expert < shape.routed; expert += blockDim.x) {
+    counts[expert] = 0;
+  }
+  if (threadIdx.x == 0) {
+    all_rows = shape.shared * op.in.rows;
+    all_tiles = shape.shared * ceil_div(op.in.rows, height);
   }
   __syncthreads();
+  await_inputs();
+  picker.pick(scratch.logits + token * logit_stride(op.weights),
+              (&dynamic_shared<small_picker::workspace>())[token]);
+  const bool routed = slot < shape.top_k;
+  const int expert = picker.expert();
+  const int rank = routed ? atomicAdd(&counts[expert], 1) : token;
+  file_pick(op, scratch, token, slot, picker, rank);
+  const int distinct = __syncthreads_count(routed && rank == 0);
+  if (slot < active_experts(shape) && rank == 0) {
+    const int rows = routed ? counts[expert] : op.in.rows;
+    const int place = slot - shape.top_k;
+    const int tiles = rows <= height ? 1 : ceil_div(rows, height);
+    file_tiles(scratch, expert, rows, routed ? atomicAdd(&all_rows, rows) : place * rows,
+               routed ? atomicAdd(&all_tiles, tiles) : place * tiles, tiles, height);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    file_totals(op, scratch, all_tiles, distinct);
+  }
+}
 
-  const int warp = static_cast<int>(threadIdx.x) / warp_size;
-  const int slot = static_cast<int>(threadIdx.x) % warp_size;
-  if (warp >= tokens) {
+/// A warp takes a token.
+template <class Picker>
+__global__ void __launch_bounds__(pick_warps* warp_size, 4)
+    moe_pick_experts(const __grid_constant__ moe_op op, const __grid_constant__ moe_scratch scratch,
+                     std::int32_t* counts) {
+  allow_next_kernel();
+  __shared__ typename Picker::workspace of_warp[pick_warps];
+  Picker picker(op.weights);
+  await_inputs();
+  const auto& shape = op.weights.shape;
+  const int token = static_cast<int>(blockIdx.x * pick_warps + threadIdx.x / warp_size);
+  const int slot = static_cast<int>(threadIdx.x % warp_size);
+  if (token >= op.in.rows) {
     return;
   }
-  const int token = first_token + warp;
-  const auto [expert, weight] = pick_experts(scores + warp * stride, op.weights);
-  if (slot == 0) {
-    scratch.shared_weights[token] = shared_weight(scores + warp * stride, op.weights);
-  }
-  if (slot < active_experts(shape)) {
-    const int rank = slot < shape.top_k ? atomicAdd(&counts[expert * count_stride], 1) : token;
-    scratch.picks[token * active_experts(shape) + slot] = {expert, rank, weight};
-    scratch.tokens[std::int64_t{expert} * op.in.rows + rank] = token;
-  }
+  picker.pick(scratch.logits + std::int64_t{token} * logit_stride(op.weights),
+              of_warp[threadIdx.x / warp_size]);
+  file_pick(op, scratch, token, slot, picker,
+            slot < shape.top_k ? atomicAdd(&counts[picker.expert() * count_stride], 1) : token);
 }
 
 /// Returns the sum of `value` over the block's earlier threads, plus `total`, to which it then adds
@@ -61,8 +121,8 @@ __global__ void __launch_bounds__(pick_warps* warp_size)
 __device__ int sum_before(int value, int& total) {
   constexpr int warps = plan_threads / warp_size;
   __shared__ int warp_sums[warps];
-  const int lane = static_cast<int>(threadIdx.x) % warp_size;
-  const int warp = static_cast<int>(threadIdx.x) / warp_size;
+  const int lane = static_cast<int>(threadIdx.x % warp_size);
+  const int warp = static_cast<int>(threadIdx.x / warp_size);
   int through = value;
 #pragma unroll
   for (int distance = 1; distance < warp_size; distance *= 2) {
@@ -80,8 +140,8 @@ __device__ int sum_before(int value, int& total) {
   return before;
 }
 
-/// One block cuts each expert's rows into tiles of even height. The shared experts come first, so
-/// that the tiles with the most arithmetic are not the last to end.
+/// One block gives each expert its rows, and tiles of even height. The shared experts come first,
+/// so that the tiles with the most arithmetic are not the last to end.
 __global__ void __launch_bounds__(plan_threads)
     moe_plan_tiles(const moe_op op, const moe_scratch scratch, int height, std::int32_t* counts) {
   allow_next_kernel();
@@ -105,54 +165,12 @@ __global__ void __launch_bounds__(plan_threads)
     const int first_tile = sum_before(tiles, all_tiles);
     distinct += __syncthreads_count(routed && rows > 0);
     if (rows > 0) {
-      scratch.first_rows[expert] = first_row;
-      const int even = round_up(ceil_div(rows, tiles), 8);
-      for (int tile = 0, rank = 0; tile < tiles; ++tile, rank += even) {
-        scratch.tiles[first_tile + tile] = {expert, rank, first_row + rank, min(even, rows - rank)};
-        scratch.finished_parts[first_tile + tile] = 0;
-      }
+      file_tiles(scratch, expert, rows, first_row, first_tile, tiles,
+                 min(round_up(ceil_div(rows, tiles), 8), height));
     }
   }
   if (threadIdx.x == 0) {
-    *scratch.tile_count = all_tiles;
-    *scratch.next_ticket = 0;
-    *op.distinct_experts = distinct;
-  }
-}
-
-/// The grid is [tokens, parts of a row]. Picks are summed in a fixed order.
-__global__ void __launch_bounds__(combine_threads)
-    moe_combine(const moe_op op, const moe_scratch scratch) {
-  allow_next_kernel();
-  await_inputs();
-  const int active = active_experts(op.weights.shape);
-  const int chunks = op.out.columns / row_alignment;
-  const int chunk = static_cast<int>(blockIdx.y * combine_threads + threadIdx.x);
-  const int lane = static_cast<int>(threadIdx.x) % warp_size;
-  const moe_pick pick = scratch.picks[blockIdx.x * active + min(lane, active - 1)];
-  const int picked_row = scratch.first_rows[pick.expert] + pick.rank;
-  const auto* outputs = reinterpret_cast<const uint4*>(scratch.outputs) + min(chunk, chunks - 1);
-  float2 sums[4] = {};
-  const auto add = [&](float weight, uint4 loaded) {
-    const std::uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-#pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      sums[at].x += weight * unpack(pairs[at]).x;
-      sums[at].y += weight * unpack(pairs[at]).y;
-    }
-  };
-  if (!op.shared_out.empty()) {
-    add(scratch.shared_weights[blockIdx.x],
-        reinterpret_cast<const uint4*>(op.shared_out.row(blockIdx.x))[min(chunk, chunks - 1)]);
-  }
-#pragma unroll 3
-  for (int slot = 0; slot < active; ++slot) {
-    const std::int64_t row = __shfl_sync(all_lanes, picked_row, slot);
-    add(__shfl_sync(all_lanes, pick.weight, slot), __ldcs(outputs + row * chunks));
-  }
-  if (chunk < chunks) {
-    const auto pair = [&](int at) { return pack(sums[at].x, sums[at].y); };
-    reinterpret_cast<uint4*>(op.out.row(blockIdx.x))[chunk] = {pair(0), pair(1), pair(2), pair(3)};
+    file_totals(op, scratch, all_tiles, distinct);
   }
 }
 
@@ -175,19 +193,17 @@ void compute_logits(const context& on, blas& library, const moe_op& op, float* l
 void route_tokens(const context& on, blas& library, const moe_op& op, const moe_scratch& scratch,
                   std::int32_t height) {
   compute_logits(on, library, op, scratch.logits);
-
-  // While all blocks fit the device at once, latency counts, and each takes a single token.
-  const int block_tokens = op.in.rows <= 8 * on.multiprocessors() ? 1 : pick_warps;
-  launch(on, moe_pick_experts,
-         {dim3(ceil_div(op.in.rows, block_tokens)), pick_warps * warp_size,
-          block_tokens * logit_stride(op.weights) * sizeof(expert_score)},
-         op, scratch, block_tokens, on.counters());
+  const bool is_small = op.weights.shape.routed <= small_picker::most_experts;
+  if (is_small && op.in.rows <= most_block_tokens) {
+    launch(on, moe_route_in_block,
+           {1, dim3(op.in.rows * warp_size), op.in.rows * sizeof(small_picker::workspace)}, op,
+           scratch, height);
+    return;
+  }
+  launch(on, is_small ? moe_pick_experts<small_picker> : moe_pick_experts<large_picker>,
+         {dim3(ceil_div(op.in.rows, pick_warps)), pick_warps * warp_size}, op, scratch,
+         on.counters());
   launch(on, moe_plan_tiles, {1, plan_threads}, op, scratch, height, on.counters());
-}
-
-void combine_experts(const context& on, const moe_op& op, const moe_scratch& scratch) {
-  const int parts = ceil_div(op.out.columns / row_alignment, combine_threads);
-  launch(on, moe_combine, {dim3(op.in.rows, parts), combine_threads}, op, scratch);
 }
 
 }  // namespace troupe::kernels::cuda

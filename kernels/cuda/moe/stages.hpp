@@ -53,13 +53,19 @@ constexpr std::int32_t active_experts(const moe_shape& shape) {
 /// The most tiles of up to `height` rows that a batch can need.
 constexpr std::int32_t most_moe_tiles(const moe_shape& shape, std::int32_t tokens,
                                       std::int32_t height) {
-  const auto rows = tokens * active_experts(shape);
-  return rows / height + std::min(rows, all_experts(shape));
+  const auto rows = tokens * shape.top_k;
+  const auto experts = std::min(rows, shape.routed);
+  return experts + (rows - experts) / height + shape.shared * ceil_div(tokens, height);
 }
 
-/// Fills `scratch` up to the activations, with tiles of up to `height` rows, a multiple of 8.
+/// Fills `scratch` up to the activations, with tiles of up to `height` rows: 2, 4 or a multiple
+/// of 8.
 void route_tokens(const context& on, blas& library, const moe_op& op, const moe_scratch& scratch,
                   std::int32_t height);
+
+/// For weights of any format, in tiles of up to `height` rows: 2 or 4.
+void stream_experts(const context& on, const moe_op& op, const moe_scratch& scratch,
+                    std::int32_t height);
 
 inline constexpr std::int32_t moe_tile_height = 128;
 void run_experts(const context& on, const moe_op& op, const moe_scratch& scratch);
@@ -71,8 +77,8 @@ void run_experts(const context& on, const moe_op& op, const moe_scratch& scratch
 
 void combine_experts(const context& on, const moe_op& op, const moe_scratch& scratch);
 
-/// The smallest batches skip all those stages: one kernel does the whole operation.
-bool has_few_tokens(const moe_op& op);
-void run_few_tokens(const context& on, const moe_op& op, bf16* activations);
+/// One token skips all those stages.
+bool is_lone_token(const moe_op& op);
+void run_lone_token(const context& on, const moe_op& op, const moe_scratch& scratch);
 
 }  // namespace troupe::kernels::cuda

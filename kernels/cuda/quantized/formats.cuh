@@ -8,7 +8,7 @@
 // - A `widener` gives the weights, times 2^`widened_exponent`.
 // - A `tiny_widener` only moves their bits to their places in a bf16, which takes about half the
 //   instructions. Its values are the unscaled ones times 2^`tiny_exponent`, and often subnormal,
-//   which tensor cores take as they are. Its `scaled` then mends a quarter's sum.
+//   which tensor cores take as they are. `sum_scales` then mend a quarter's sums.
 #pragma once
 
 #include "troupe/kernels/cuda/warp.cuh"
@@ -22,7 +22,7 @@ using quarter_tile = std::uint32_t[2][4];
 inline constexpr int tile_quarters = 4;
 
 __device__ inline int lane_index() {
-  return static_cast<int>(threadIdx.x) % warp_size;
+  return static_cast<int>(threadIdx.x % warp_size);
 }
 
 __device__ inline __nv_bfloat162 as_pair(std::uint32_t bits) {
@@ -83,23 +83,26 @@ struct fp8_format {
 
   static constexpr int tiny_exponent = -120;
 
-  class tiny_widener {
-  public:
+  struct tiny_widener {
     static constexpr bool needs_input_sums = false;
 
-    __device__ tiny_widener(const std::byte* values, const std::byte* scales,
-                            const weight_layout& /*layout*/)
-        : values_(values), scales_(row_scales(scales)) {}
+    __device__ void get(const std::byte* tile, int quarter, quarter_tile& out) const {
+      get_tiny(tile, quarter, out);
+    }
+  };
 
-    __device__ void get(int quarter, quarter_tile& out) const { get_tiny(values_, quarter, out); }
+  /// The scales follow the tile's values.
+  class sum_scales {
+  public:
+    __device__ sum_scales(const std::byte* tile, const weight_layout& /*layout*/, int /*quarter*/)
+        : scales_(row_scales(tile + most_bytes)) {}
 
     /// `row` is 0 or 1, for this lane's upper or lower one.
-    __device__ float scaled(int row, float sum, float /*input_sum*/) const {
+    __device__ float apply(int row, float sum, float /*input_sum*/) const {
       return (row == 0 ? scales_.x : scales_.y) * sum;
     }
 
   private:
-    const std::byte* values_;
     float2 scales_;
   };
 
@@ -188,31 +191,32 @@ struct int4_format {
     /// The tiny value 1, as the left operand that gives those sums.
     static constexpr std::uint32_t one = 0x00010001;
 
-    /// Lane q of each quad takes the scales of quarter q.
-    __device__ tiny_widener(const std::byte* tile, const std::byte* /*scales*/,
-                            const weight_layout& layout)
-        : tile_(tile),
-          scales_(unpack(bits_of(scale_pair(tile, layout, lane_index() % 4)))),
-          zeros_(unpack(bits_of(biased_zero_pair(tile, layout, lane_index() % 4)))) {}
-
-    __device__ void get(int quarter, quarter_tile& out) {
-      read_words(words_, tile_, quarter);
+    __device__ void get(const std::byte* tile, int quarter, quarter_tile& out) {
+      read_words(words_, tile, quarter);
 #pragma unroll
       for (int at = 0; at < 8; ++at) {
         out[at / 4][at % 4] = tiny_pair(words_, quarter, at);
       }
     }
 
-    __device__ float scaled(int row, float sum, float input_sum) const {
+  private:
+    uint4 words_;
+  };
+
+  class sum_scales {
+  public:
+    __device__ sum_scales(const std::byte* tile, const weight_layout& layout, int quarter)
+        : scales_(unpack(bits_of(scale_pair(tile, layout, quarter)))),
+          zeros_(unpack(bits_of(biased_zero_pair(tile, layout, quarter)))) {}
+
+    __device__ float apply(int row, float sum, float input_sum) const {
       return row == 0 ? scales_.x * (sum - (zeros_.x - bias) * input_sum)
                       : scales_.y * (sum / 16 - (zeros_.y - bias) * input_sum);
     }
 
   private:
-    const std::byte* tile_;
     float2 scales_;
     float2 zeros_;
-    uint4 words_;
   };
 
   /// Zeros get the same bias as the values, so the difference is exact.
@@ -338,28 +342,32 @@ struct mxfp4_format : int4_format {
   static constexpr auto name = weight_format::mxfp4;
   static constexpr int most_bytes = int4_tile({name, 1, mxfp4::group}).bytes;
   static constexpr int widened_exponent = mxfp4::widened_exponent;
-  /// Of tiny values once they are `scaled`.
+  /// Of tiny values once `sum_scales` have been applied.
   static constexpr int tiny_exponent = widened_exponent;
 
   class tiny_widener {
   public:
     static constexpr bool needs_input_sums = false;
 
-    /// Lane q of each quad takes the scales of quarter q.
-    __device__ tiny_widener(const std::byte* tile, const std::byte* /*scales*/,
-                            const weight_layout& /*layout*/)
-        : tile_(tile), factors_(unpack(factor_pair(tile, lane_index() % 4))) {}
+    __device__ void get(const std::byte* tile, int quarter, quarter_tile& out) {
+      get_tiny(words_, tile, quarter, out);
+    }
 
-    __device__ void get(int quarter, quarter_tile& out) { get_tiny(words_, tile_, quarter, out); }
+  private:
+    uint4 words_;
+  };
 
-    __device__ float scaled(int row, float sum, float /*input_sum*/) const {
+  class sum_scales {
+  public:
+    __device__ sum_scales(const std::byte* tile, const weight_layout& /*layout*/, int quarter)
+        : factors_(unpack(factor_pair(tile, quarter))) {}
+
+    __device__ float apply(int row, float sum, float /*input_sum*/) const {
       return (row == 0 ? factors_.x : factors_.y) * sum;
     }
 
   private:
-    const std::byte* tile_;
     float2 factors_;
-    uint4 words_;
   };
 
   class widener {

@@ -13,7 +13,7 @@ namespace {
 constexpr std::int32_t least_widened_tokens = 1024;
 constexpr std::int64_t most_widened_values = std::int64_t{1} << 27U;
 /// From here on, overlapping the experts' two products gains more than the counting costs.
-constexpr std::int32_t least_overlapped_tokens = 32;
+constexpr std::int32_t least_overlapped_tokens = 12;
 constexpr std::int32_t most_splits = 32;
 constexpr std::int64_t most_split_sums = std::int64_t{1} << 23U;
 
@@ -136,24 +136,8 @@ void multiply_in_fp8(const context& on, blas& library, const linear_op<bf16>& op
 
 }  // namespace
 
-bool is_streamed(const context& on, const linear_op<bf16>& op) {
-  const auto most =
-      on.hopper() && is_in_chunks(op.out) ? hopper::most_clustered_tokens : most_streamed_tokens;
-  return op.weight.is_quantized() && op.in.rows > 0 && op.in.rows <= most;
-}
-
-void stream(const context& on, const linear_op<bf16>& op, const fused_activation& then) {
-  if (op.in.rows <= most_streamed_tokens) {
-    stream_product(on, op, then);
-  } else {
-    hopper::multiply_in_clusters(on, op, then);
-  }
-}
-
 void multiply_quantized(const context& on, blas& library, const linear_op<bf16>& op) {
-  if (is_streamed(on, op)) {
-    stream(on, op, {});
-  } else if (is_in_fp8(on, op)) {
+  if (is_in_fp8(on, op)) {
     multiply_in_fp8(on, library, op, op.in, fusion::none);
   } else if (op.in.rows >= least_widened_tokens) {
     multiply_widened(on, library, op);
@@ -163,10 +147,6 @@ void multiply_quantized(const context& on, blas& library, const linear_op<bf16>&
 }
 
 void multiply_quantized(const context& on, blas& /*library*/, const linear_op<float>& op) {
-  if (op.in.rows <= most_streamed_tokens) {
-    stream_product(on, op);
-    return;
-  }
   auto job = dense_job(on, op.in, op.weight, false);
   job.sums = op.out;
   run(on, job);

@@ -6,22 +6,11 @@
 
 namespace troupe::kernels::cuda {
 
-/// Chooses the kernels for `op`.
+/// Chooses the kernels for more tokens than a decoding product takes.
 void multiply_quantized(const context& on, blas& library, const linear_op<bf16>& op);
 void multiply_quantized(const context& on, blas& library, const linear_op<float>& op);
 
-// For decoding, where the time is that of reading the weights.
-
-inline constexpr std::int32_t most_streamed_tokens = 2;
-/// These two are gates (launch.cuh). With an activation, the outputs are whole tiles.
-void stream_product(const context& on, const linear_op<bf16>& op, const fused_activation& then);
-void stream_product(const context& on, const linear_op<float>& op);
-
-inline constexpr std::int32_t most_streamed_expert_tokens = 4;
-/// All of `op` but the router's product, which the previous kernel leaves in `scratch.logits`.
-void stream_experts(const context& on, const moe_op& op, const moe_scratch& scratch);
-
-// For more tokens, and for experts (tiles.cu, tiles_hopper.cu).
+// For more than a few tokens, and for experts (tiles.cu, tiles_hopper.cu).
 
 /// The rows of weights that a block multiplies at a time.
 inline constexpr std::int32_t tile_job_width = 256;
@@ -103,10 +92,6 @@ void run_quantized_experts(const context& on, blas& library, const moe_op& op,
 
 /// The MLP with its activation in the rounding of the second product's inputs, if those go to FP8.
 bool try_mlp_in_fp8(backend& device, const context& on, blas& library, const mlp_op& op);
-/// Whether so few tokens meet quantised weights that one launch does all, a fused activation
-/// included.
-bool is_streamed(const context& on, const linear_op<bf16>& op);
-void stream(const context& on, const linear_op<bf16>& op, const fused_activation& then);
 
 void widen_weights(const context& on, const widen_op& op);
 
