@@ -1,9 +1,9 @@
 // Launching kernels so that each one's start overlaps its predecessor's end.
 //
 // On Hopper a kernel may begin while those before it still run (programmatic dependent launch).
-// Every thread block must therefore call `await_inputs()`, also one that has nothing to do, and
-// before that may only read weights and the tables that the host uploaded: no other loads, no
-// stores.
+// Until a thread block has called `await_inputs()`, it may therefore only read weights and the
+// tables that the host uploaded: no other loads, no stores. Some block must call it, even if none
+// has anything to do, or the kernel could end before the earlier ones.
 //
 // A kernel that calls `allow_next_kernel()` only after `await_inputs()` is a gate: what was written
 // before it began is complete when any later kernel begins, and may be read early too. A kernel
@@ -42,9 +42,6 @@ struct launch_shape {
   dim3 blocks;
   dim3 threads;
   std::size_t shared_bytes = 0;
-  /// For blocks that wait for each other: none starts until all can run at once. Such a kernel does
-  /// not start early, which measures faster too.
-  bool cooperative = false;
   /// On Hopper: the blocks along x run together, and can read each other's shared memory.
   bool clustered = false;
 };
@@ -59,10 +56,7 @@ void launch(const context& on, void (*kernel)(Parameters...), const launch_shape
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (shape.cooperative) {
-    attributes[count].id = cudaLaunchAttributeCooperative;
-    attributes[count++].val.cooperative = 1;
-  } else if (on.may_start_early(reinterpret_cast<const void*>(kernel))) {
+  if (on.may_start_early(reinterpret_cast<const void*>(kernel))) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
