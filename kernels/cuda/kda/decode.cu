@@ -23,7 +23,6 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
   const int first = blockIdx.y * op.out.rows / gridDim.y;
   const int count = (blockIdx.y + 1) * op.out.rows / gridDim.y - first;
 
-  allow_next_kernel();
   const physical_state first_state = op.states[first];
   const float a_log = op.weights.a_log[head];
   if (warp < count) {
@@ -32,6 +31,7 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
   prefetch_matrix(op.slots, first_state, head);
   load_weights<Rule>(memory, op.weights, head);
   await_inputs();
+  allow_next_kernel();  // Any sooner, its loads of weights would delay the previous kernel's.
 
   // The first state is asked for before anything is computed, and each later one early too.
   [[maybe_unused]] const gate_rows<Rule, most_tokens> low(
