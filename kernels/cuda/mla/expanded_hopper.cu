@@ -170,7 +170,7 @@ private:
       softmax.weigh(scores);
       end_values(sums);
       pack_weights(weights, scores);
-      softmax.decay(sums);
+      softmax.decay_if_needed(sums);
     }
     shared_.query_state.empty.arrive();
     start_values(sums, weights);

@@ -107,6 +107,14 @@ struct running_softmax {
     }
   }
 
+  /// The same, but skipped where none of the warp's tops rose, as is usual far into a context.
+  template <int Size>
+  __device__ __forceinline__ void decay_if_needed(float (&sums)[Size]) const {
+    if (__any_sync(all_lanes, decays[0] != 1 || decays[1] != 1)) {
+      decay(sums);
+    }
+  }
+
   /// All lanes call this.
   __device__ float total(int half) const {
     return warp_sum<quad_size>(totals[half]);
