@@ -19,7 +19,9 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
   const int warp = threadIdx.x / warp_size, lane = threadIdx.x % warp_size;
   const int head = blockIdx.x;
 
-  allow_next_kernel();
+  if constexpr (Folds) {
+    allow_next_kernel();
+  }
   const token_chain chain = op.tables.chains.device[blockIdx.y];
   const float a_log = op.weights.a_log[head];
   prefetch_matrix(op.slots, chain.state, head);
@@ -30,6 +32,7 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
   load_weights<Rule>(memory, op.weights, head, has_gate);
   if constexpr (!Folds) {
     await_inputs();
+    allow_next_kernel();  // No sooner, as in decode.cu.
   }
 
   const int first = chain.first_token, count = op.tables.tokens_of(chain);
