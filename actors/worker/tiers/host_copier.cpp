@@ -90,27 +90,16 @@ std::int64_t host_copier::perform(const host_copy& copy) {
       stream_.synchronize();
       queued = 0;
     }
-    if (copy.direction == copy_direction::to_device) {
-      stream_.copy(next.device, next.host, next.bytes);
-    } else if (host_.awaits_pinning(next.chunk)) {
-      relay_to_host(next);
-    } else {
+    if (copy.direction == copy_direction::to_host) {
       stream_.copy(next.host, next.device, next.bytes);
+    } else {
+      stream_.copy(next.device, next.host, next.bytes);
     }
     queued += next.bytes;
     bytes += next.bytes;
   }
   stream_.synchronize();
   return bytes;
-}
-
-void host_copier::relay_to_host(const run& bytes) {
-  for (std::int64_t offset = 0; offset < bytes.bytes; offset += relay_bytes) {
-    const std::int64_t size = std::min(relay_bytes, bytes.bytes - offset);
-    stream_.copy(relay_.data(), bytes.device + offset, size);
-    stream_.synchronize();
-    std::copy_n(relay_.data(), size, bytes.host + offset);
-  }
 }
 
 }  // namespace troupe::worker

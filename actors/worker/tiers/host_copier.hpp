@@ -30,8 +30,6 @@ private:
   /// The steps' own small copies wait for at most this much.
   static constexpr std::int64_t most_queued_bytes = std::int64_t{32} << 20;
 
-  static constexpr std::int64_t relay_bytes = std::int64_t{4} << 20;
-
   /// Bytes that are neighbours on both sides.
   struct run {
     std::byte* device = nullptr;
@@ -43,8 +41,6 @@ private:
   std::vector<run> runs_of(const host_copy& copy) const;
   /// Returns its bytes.
   std::int64_t perform(const host_copy& copy);
-  /// A copy straight to memory that is not pinned would hold up the steps' launches.
-  void relay_to_host(const run& bytes);
   void fail(const error& cause);
 
   kernels::side_stream& stream_;
@@ -53,8 +49,6 @@ private:
   report_handler on_report_;
   std::function<void()> on_failure_;
   std::uint64_t last_started_ = 0;
-  std::vector<std::byte> relay_ = std::vector<std::byte>(relay_bytes);
-  std::shared_ptr<void> relay_pin_ = stream_.pin(relay_);
 
   std::mutex mutex_;  ///< Guards the two fields after `ended_`.
   std::condition_variable ended_;

@@ -140,15 +140,14 @@ void host_memory::pin_all(const std::stop_token& stop) {
     take(chunk);  // Or the driver would, under its lock.
     auto lock = pause_pinning();
     const auto start = clock::now();
-    auto pin = stream_.pin(chunk);
-    if (!pin) {
-      log::warning("the host tier is pinned for only {}, so some copies will be slower",
-                   format_byte_size(std::ssize(pins_) * chunk_bytes_));
-      return;
-    }
-    pins_.push_back(std::move(pin));
+    pins_.push_back(stream_.pin(chunk));
     const auto end = clock::now();
     lock.unlock();
+    if (!pins_.back()) {
+      log::warning("the host tier is pinned for only {}, so some copies will be slower",
+                   format_byte_size((std::ssize(pins_) - 1) * chunk_bytes_));
+      return;
+    }
     if (busy_until_.load() > end - idle_after) {
       std::this_thread::sleep_for(
           std::min<clock::duration>(rest_while_busy * (end - start), longest_rest));

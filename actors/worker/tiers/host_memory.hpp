@@ -25,10 +25,6 @@ public:
   std::vector<std::span<std::byte>> pieces_of(std::span<const host_block> blocks) const;
   /// No copy may span two chunks.
   std::int64_t chunk_of(host_block block) const { return block.value() / chunk_blocks_; }
-  /// Whether a copy would go to memory that is yet to be pinned. Ask while pinning is paused.
-  bool awaits_pinning(std::int64_t chunk) const {
-    return stream_.has_own_memory() && chunks_ - 1 - chunk >= std::ssize(pins_);
-  }
   /// Hold it while copying.
   std::unique_lock<std::mutex> pause_pinning() { return std::unique_lock(pinning_); }
   /// Hold it during work that a request waits for. Taking memory slows every thread of the
