@@ -54,12 +54,19 @@ def drafted_step(work: Workloads, sequences: int, context: int, steps: int) -> R
 
 def rewrite(work: Workloads, message: str, repeats: int) -> Result:
     """A whole chat. Each try has its own salt, so none hits or drafts from an earlier one."""
-    body = {"messages": [{"role": "user", "content": message}], "max_tokens": 256, **work.sampling}
-    times = []
+    body = {"messages": [{"role": "user", "content": message}], **work.sampling}
+
+    def chat(tokens: int) -> tuple[float, Json]:
+        start, own = time.perf_counter(), {"max_tokens": tokens, "cache_salt": uuid.uuid4().hex}
+        reply = work.server.post("/v1/chat/completions", body | own)
+        return time.perf_counter() - start, reply
+
+    first_tokens, times = [], []
     for _ in range(repeats + 1):
-        before, start = work.idle_stats(), time.perf_counter()
-        reply = work.server.post("/v1/chat/completions", body | {"cache_salt": uuid.uuid4().hex})
-        times.append(time.perf_counter() - start)
+        first_tokens.append(chat(1)[0])
+        before = work.idle_stats()
+        seconds, reply = chat(256)
+        times.append(seconds)
     after = work.idle_stats()
     return Result(
         "Rewriting a text",
@@ -68,6 +75,7 @@ def rewrite(work: Workloads, message: str, repeats: int) -> Result:
         device_busy=(after["device_busy_us"] - before["device_busy_us"]) / 1e6 / times[-1],
         details={
             "tokens": reply["usage"]["completion_tokens"],
+            "ms for the first": 1e3 * median(first_tokens[1:]),
             "steps": after["steps"] - before["steps"],
         },
     )
