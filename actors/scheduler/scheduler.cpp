@@ -5,6 +5,19 @@
 #include <fmt/core.h>
 
 namespace troupe::scheduling {
+namespace {
+
+/// A sequence that ends with drafts in flight departs a step later, and only then is its reply
+/// cached. The next turn of its conversation must wait for that, or it would miss the reply.
+bool awaits_reply_of(const scheduled_sequence& next, const scheduled_sequence& earlier) {
+  const std::span prompt(next.spec().prompt);
+  return earlier.leaving == departure_reason::ended && next.prompt_tokens >= earlier.known() &&
+         next.spec().owner == earlier.spec().owner &&
+         std::ranges::equal(earlier.generated,
+                            prompt.subspan(earlier.prompt_tokens, earlier.generated.size()));
+}
+
+}  // namespace
 
 scheduler::scheduler(const engine_options& options)
     : token_budget_(options.step_tokens()),
@@ -221,7 +234,8 @@ void scheduler::add_arrivals(step_plan& plan) {
   std::int64_t tokens = 0;
   for (auto next = arriving_.begin();
        !isolating_ && next != arriving_.end() && tokens < max_arrival_tokens;) {
-    if (!(*next)->may_be_planned()) {
+    const auto is_awaited = [&](const auto* earlier) { return awaits_reply_of(**next, *earlier); };
+    if (!(*next)->may_be_planned() || std::ranges::any_of(leaving_, is_awaited)) {
       ++next;
       continue;
     }

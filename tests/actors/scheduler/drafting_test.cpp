@@ -224,6 +224,20 @@ BOOST_AUTO_TEST_CASE(a_stop_among_drafts_leaves_the_checkpoint_that_plain_decodi
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_next_turn_that_comes_at_once_hits_the_whole_reply) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    auto engine =
+        make_engine({.speculative_algorithm = draft_source::head, .speculative_num_steps = 7});
+    const sequence_id id = engine.submit(
+        {.prompt = text(0, 50), .sampling = {.seed = seed}, .max_tokens = 400, .stop_tokens = {3}});
+    while (!engine.reply_to(id).end) {
+      engine.step();
+    }
+    const auto turn = simulation::join(text(0, 50), engine.reply_to(id).tokens);
+    BOOST_TEST(engine.hit(simulation::join(turn, text(1, 9))) == std::ssize(turn));
+  }
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace
