@@ -140,8 +140,11 @@ def test_the_sizes_of_headers_and_bodies(tight):
     assert_refused(big_header, None, "--max-header-size", status=431)
     assert_refused(exchange(tight, CHAT, b" " * (2**20 + 1)), None, "--max-body-size", status=413)
     assert exchange(tight, "/tokenize", b'{"prompt": "a"}'.ljust(2**20)).status == 200
-    with websocket(tight) as socket, pytest.raises(Exception, match="1009"):
-        socket.turn(input=" " * 2**20)
+    with websocket(tight) as socket:
+        # A frame's header alone. A client that is still sending may fail before it reads the close.
+        socket.link.socket.sendall(b"\x81\xff" + (2**20 + 1).to_bytes(8, "big") + b"mask")
+        with pytest.raises(Exception, match="1009"):
+            socket.next_end()
 
 
 def test_stalled_uploads_hold_off_only_other_large_ones(tight):
