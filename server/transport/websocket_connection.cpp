@@ -7,7 +7,7 @@
 #include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/websocket/stream.hpp>
 
-#include "troupe/server/transport/connection.hpp"
+#include "troupe/server/transport/lingering_socket.hpp"
 
 namespace troupe::server {
 namespace {
@@ -28,7 +28,7 @@ public:
   websocket_connection(tcp_socket socket, verdict judged, std::unique_ptr<lease> place,
                        connection_set& connections)
       : connection(connections),
-        stream_(std::move(socket)),
+        stream_(std::move(socket), asio::buffer(connections.read_buffer)),
         judged_(std::move(judged)),
         unsent_(connections.lease_memory(judged_.sender.tenant)) {
     place_ = std::move(place);
@@ -230,7 +230,7 @@ private:
     }
   }
 
-  websocket::stream<tcp_socket, false> stream_;
+  websocket::stream<lingering_socket, false> stream_;
   verdict judged_;
   std::shared_ptr<socket_handler> handler_;
   bool closed_ = false;

@@ -29,6 +29,10 @@ from support.load import ENDLESS, decoding, unanswered
 from support.servers import assert_clean, wait_until
 from troupe_tools.client import generate_body
 
+UPGRADE = (
+    f"GET {RESPONSES} HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\n"
+    f"Connection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {'A' * 22}==\r\n\r\n"
+).encode()
 TIGHT = {
     "--max-body-size": "1MiB",
     "--max-buffered-size": "1MiB",
@@ -140,11 +144,16 @@ def test_the_sizes_of_headers_and_bodies(tight):
     assert_refused(big_header, None, "--max-header-size", status=431)
     assert_refused(exchange(tight, CHAT, b" " * (2**20 + 1)), None, "--max-body-size", status=413)
     assert exchange(tight, "/tokenize", b'{"prompt": "a"}'.ljust(2**20)).status == 200
-    with websocket(tight) as socket:
-        # A frame's header alone. A client that is still sending may fail before it reads the close.
-        socket.link.socket.sendall(b"\x81\xff" + (2**20 + 1).to_bytes(8, "big") + b"mask")
-        with pytest.raises(Exception, match="1009"):
-            socket.next_end()
+    with websocket(tight) as socket, pytest.raises(Exception, match="1009"):
+        socket.turn(input=" " * 2**20)
+
+
+def test_a_websocket_that_is_still_sending_gets_its_close_frame(tight):
+    with connect(tight) as link:
+        link.sendall(UPGRADE)
+        assert link.recv(1 << 16).endswith(b"\r\n\r\n")
+        link.sendall(b"\x81\xff" + (2**25).to_bytes(8, "big") + b"mask" + bytes(2**25))
+        assert read_to_end(link) == b"\x88\x02" + (1009).to_bytes(2, "big")
 
 
 def test_stalled_uploads_hold_off_only_other_large_ones(tight):
@@ -208,11 +217,7 @@ def test_an_idle_websocket_gives_way_and_a_busy_one_does_not(launch):
 
 def test_a_websocket_that_answers_no_ping_is_closed(launch):
     with connect(launch("--idle-timeout", 0.5)) as link:
-        link.sendall(
-            f"GET {RESPONSES} HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\n"
-            "Connection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
-            f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n".encode()
-        )
+        link.sendall(UPGRADE)
         assert read_to_end(link).endswith(b"\r\n\r\n\x89\x00")
 
 
