@@ -81,7 +81,8 @@ std::optional<step_plan> scheduler::next_plan() {
     next_retry_ = 0;
   }
   // A worker starts no pass while the one before lacks its masks, and those bring forced text.
-  const bool awaits_drafts = drafter_.is_on() && awaits_masks();
+  const bool awaits_drafts = (drafter_.is_on() && awaits_masks()) ||
+                             (!in_flight_.empty() && drafter_.should_await_result(last_step_us_));
   if (worth_planning_ && std::ssize(in_flight_) < max_steps_in_flight && !awaits_drafts) {
     claim_seat();
     add_candidates(plan);

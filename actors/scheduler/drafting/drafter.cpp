@@ -11,6 +11,8 @@ constexpr std::int32_t most_skimmed_tokens = 1 << 14;
 constexpr float least_chance = 0.1F;
 /// Times are noisy, so drafts must promise this much more than a plain step.
 constexpr double least_gain = 1.04;
+/// The device idles while a step is planned from the last one's result. This is well above that.
+constexpr double least_saving_us = 2000;
 
 /// What a sequence's record with the head loses in each step, so that a bad stretch is forgotten.
 constexpr float head_fading = 1.0F / 128;
@@ -91,6 +93,7 @@ drafter::drafter(const engine_options& options)
 
 void drafter::choose(std::span<scheduled_sequence* const> decodes, std::uint64_t step,
                      std::int32_t most_tokens) {
+  doubt_ = 0;
   if (!is_on_ || decodes.empty()) {
     return;
   }
@@ -110,10 +113,18 @@ void drafter::choose(std::span<scheduled_sequence* const> decodes, std::uint64_t
     steps_without_head_ = 0;
   }
   for (std::size_t index = 0; index < decodes.size(); ++index) {
+    // Masked sequences draft only behind a step in flight, so they must not be made to wait.
+    if (counts[index] > 0 && !is_from_head(offers[index]) && !plain.is_masked && !fixed_count_) {
+      doubt_ += (1.0 - offers[index].chances[counts[index] - 1]) / plain.sequences;
+    }
     offers[index].tokens.resize(counts[index]);
     decodes[index]->drafting.drafts = std::move(offers[index].tokens);
     decodes[index]->drafting.step = step;
   }
+}
+
+bool drafter::should_await_result(std::int64_t step_us) const {
+  return doubt_ * static_cast<double>(step_us) > least_saving_us;
 }
 
 bool drafter::is_time_to_probe_head(step_size plain) {

@@ -19,6 +19,9 @@ public:
   /// Sets the drafts of the sequences that decode in a step: at most `most_tokens` in all.
   void choose(std::span<scheduled_sequence* const> decodes, std::uint64_t step,
               std::int32_t most_tokens);
+  /// Whether the next drafts should wait for the result of those that were chosen last. Otherwise
+  /// they assume that all of those were right, and are computed in vain if one was not.
+  bool should_await_result(std::int64_t step_us) const;
 
   void observe_step(step_size size, std::int64_t device_us) { costs_.observe(size, device_us); }
   void observe_head(draft_state& state, std::int32_t drafted, std::int32_t accepted);
@@ -49,6 +52,7 @@ private:
   source_odds head_odds_{0.75F};
   source_odds forced_odds_{0.9F};  ///< The text is certain, but not how the model cuts it.
   std::int32_t steps_without_head_ = 0;
+  double doubt_ = 0;  ///< The share of the last step's sequences that will reject a text's draft.
 };
 
 }  // namespace troupe::scheduling

@@ -10,19 +10,26 @@
 
 namespace troupe::scheduling {
 
-/// How often the token after a match of some length has lately been right. Every generated token
-/// tells, so learning this costs no draft.
+/// How often the token after a match has lately been right. Every generated token tells, so
+/// learning this costs no draft.
 class match_odds {
 public:
+  struct kind {
+    std::int32_t length = 0;
+    bool follows_edit = false;  ///< It was found just after a long match had ended.
+  };
+
   match_odds();
 
-  float of(std::int32_t length) const { return rates_[index_of(length)]; }
-  void observe(std::int32_t length, bool was_right);
+  float of(kind match) const { return rates_[index_of(match)]; }
+  void observe(kind match, bool was_right);
 
 private:
-  static std::size_t index_of(std::int32_t length);
+  static constexpr std::size_t lengths = token_window::longest_match + 1;
 
-  std::array<float, token_window::longest_match + 1> rates_{};
+  static std::size_t index_of(kind match);
+
+  std::array<float, 2 * lengths> rates_{};
 };
 
 /// Tokens that may come next, each with its chance if those before it are right.
@@ -48,13 +55,24 @@ public:
   guess next(std::int32_t most_tokens, const match_odds& odds) const;
 
 private:
-  const token_window& source() const { return is_in_replies_ ? *replies_ : own_; }
+  /// Where a long match went wrong. A text that is being edited soon goes on near there.
+  struct edit {
+    std::int64_t position = 0;
+    bool is_in_replies = false;
+    std::int32_t tokens_left = 0;  ///< For so many more, the edit counts as under way.
+  };
+
+  const token_window& window(bool is_replies) const { return is_replies ? *replies_ : own_; }
+  const token_window& source() const { return window(is_in_replies_); }
   void search();
+  void take_if_longer(token_window::match found, bool is_in_replies);
 
   token_window own_;
   std::shared_ptr<const token_window> replies_;
   token_window::match match_;
   bool is_in_replies_ = false;
+  bool follows_edit_ = false;
+  edit edit_;
 };
 
 }  // namespace troupe::scheduling

@@ -39,16 +39,31 @@ token_window::match token_window::find_suffix_of(const token_window& text) const
     if (!holds(position) || !holds(position - shortest_match)) {
       break;
     }
-    std::int32_t length = 0;
-    while (length < longest_match && holds(position - length - 1) &&
-           text.holds(text.end_ - length - 1) &&
-           at(position - length - 1) == text.at(text.end_ - length - 1)) {
-      ++length;
-    }
+    const std::int32_t length = length_matched(text, position);
     best = length > std::max(best.length, shortest_match - 1) ? match{position, length} : best;
     low_bits = earlier_[position % capacity];
   }
   return best;
+}
+
+token_window::match token_window::find_suffix_among(const token_window& text, std::int64_t first,
+                                                    std::int32_t count) const {
+  match best;
+  for (std::int64_t position = first; position < std::min(first + count, end_); ++position) {
+    const std::int32_t length = length_matched(text, position);
+    best = length > best.length ? match{position, length} : best;
+  }
+  return best;
+}
+
+std::int32_t token_window::length_matched(const token_window& text, std::int64_t position) const {
+  std::int32_t length = 0;
+  while (length < longest_match && holds(position - length - 1) &&
+         text.holds(text.end_ - length - 1) &&
+         at(position - length - 1) == text.at(text.end_ - length - 1)) {
+    ++length;
+  }
+  return length;
 }
 
 std::size_t token_window::bucket_of(const token_window& text, std::int64_t position) const {

@@ -33,8 +33,12 @@ public:
   /// The longest among the latest few occurrences of the end of `text`, which may be this window.
   /// A token follows it. Its length is 0 if there is none.
   match find_suffix_of(const token_window& text) const;
+  /// The same among `count` positions from `first` on, where one token is enough. Of equals, the
+  /// earliest.
+  match find_suffix_among(const token_window& text, std::int64_t first, std::int32_t count) const;
 
 private:
+  std::int32_t length_matched(const token_window& text, std::int64_t position) const;
   /// The bucket of the `shortest_match` tokens of `text` before a position.
   std::size_t bucket_of(const token_window& text, std::int64_t position) const;
   void link(std::int64_t position);

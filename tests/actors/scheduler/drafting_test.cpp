@@ -78,6 +78,25 @@ BOOST_AUTO_TEST_CASE(a_repetition_goes_on_past_the_end) {
   BOOST_TEST(guess_after({1, 2, 1, 2, 1}, 5) == (tokens{2, 1, 2, 1, 2}));
 }
 
+BOOST_AUTO_TEST_CASE(one_token_after_an_edit_finds_the_place_again) {
+  const auto guess_after_copying = [](std::int32_t copied, const tokens& rest) {
+    tokens prompt(100);
+    std::iota(prompt.begin(), prompt.end(), 0);
+    suffix_guesser guesser(nullptr);
+    match_odds odds;
+    guesser.skim(prompt);
+    for (const auto& part : {tokens(&prompt[20 - copied], &prompt[20]), rest}) {
+      std::ranges::for_each(part, [&](token_id token) { guesser.read(token, odds); });
+    }
+    return guesser.next(2, odds).tokens;
+  };
+  BOOST_TEST(guess_after_copying(10, {500, 501, 20}) == (tokens{21, 22}));
+  BOOST_TEST(guess_after_copying(10, {500, 21}) == (tokens{22, 23}));
+  BOOST_TEST(guess_after_copying(10, {25}) == (tokens{26, 27}));
+  BOOST_TEST(guess_after_copying(10, {80}).empty());
+  BOOST_TEST(guess_after_copying(4, {500, 21}).empty());
+}
+
 BOOST_AUTO_TEST_CASE(a_window_finds_what_it_holds_and_nothing_older) {
   tokens all(token_window::capacity * 5 / 2);
   std::iota(all.begin(), all.end(), 0);
@@ -99,6 +118,25 @@ BOOST_AUTO_TEST_CASE(drafts_are_taken_as_far_as_they_pay) {
   BOOST_TEST(time_a_token(1000, [](int drafts) { return drafts <= 3 ? 1000 : 9000; }) < 300);
   BOOST_TEST(time_a_token(1000, [](int drafts) { return 1000 + 1100 * drafts; }) < 1020);
   BOOST_TEST(time_a_token(2, [](int drafts) { return 1000 + 900 * drafts; }) < 1020);
+}
+
+BOOST_AUTO_TEST_CASE(only_a_slow_step_with_doubtful_drafts_is_waited_for) {
+  const auto request = std::make_shared<submission>();
+  request->spec = std::make_shared<sequence_spec>(
+      sequence_spec{.prompt = simulation::join(text(0, 40), text(0, 8)), .max_tokens = 100});
+  scheduled_sequence sequence({}, request, 0);
+  sequence.prefill_tokens = sequence.prompt_tokens;
+  drafter chooser({});
+  const auto choose = [&] { chooser.choose(std::array{&sequence}, 0, 100); };
+  choose();
+  BOOST_TEST(sequence.drafting.drafts.empty());
+  BOOST_TEST(!chooser.should_await_result(20'000));
+  for (std::int32_t step = 0; step < 3; ++step) {
+    chooser.observe_step({1, 0}, 1000);
+  }
+  choose();
+  BOOST_TEST(chooser.should_await_result(20'000));
+  BOOST_TEST(!chooser.should_await_result(2'000));
 }
 
 BOOST_AUTO_TEST_CASE(neither_masks_nor_a_long_context_make_drafts_look_dear) {
