@@ -9,6 +9,11 @@ bool is_of_kind(const radix_node& node, checkpoint_kind kind) {
   return node.checkpoint && node.checkpoint->kind == kind;
 }
 
+/// Its state outweighs its KV, so copying it takes about as long as computing it again.
+bool is_short(const radix_node& node, const cache_geometry& geometry) {
+  return node.end() * geometry.token_bytes < geometry.state_bytes;
+}
+
 }  // namespace
 
 cache_tiers::cache_tiers(mamba_radix_cache& pool, const tier_layout& layout,
@@ -19,9 +24,11 @@ cache_tiers::cache_tiers(mamba_radix_cache& pool, const tier_layout& layout,
   if (layout.has_disk) {
     disk_.emplace(host_, jobs_);
   }
-  // A copy that starts only now holds up the step, which a waypoint or a spare entry is not worth.
+  // A copy that starts only now holds up the step, which a waypoint or a spare entry is not worth,
+  // nor a short one that has had its chance.
   pool_.before_eviction([this](radix_node& victim) {
-    if (!pool_.ranking().is_spare(victim) && !is_of_kind(victim, checkpoint_kind::waypoint)) {
+    if (!pool_.ranking().is_spare(victim) && !is_of_kind(victim, checkpoint_kind::waypoint) &&
+        !(victim.usage.offered_to_host && is_short(victim, host_.geometry()))) {
       back_up(victim);
     }
   });
@@ -116,8 +123,7 @@ void cache_tiers::keep(const cache_namespace& owner, std::span<const token_id> t
 }
 
 void cache_tiers::store_ended_sequences() {
-  const auto is_copy = [](const auto& entry) { return entry.second.is_copy(); };
-  while (!ended_.empty() && std::ranges::count_if(jobs_.all(), is_copy) < most_copies_ahead) {
+  while (!ended_.empty() && jobs_.open_copies() < most_copies_ahead) {
     store_entries_of(ended_.front());
     ended_tokens_ -= ended_.front().tokens.size() + page_tokens;
     ended_.pop_front();
@@ -276,19 +282,27 @@ void cache_tiers::back_up(radix_node& node) {
   node.usage.offered_to_host = true;
 }
 
-/// Keeps a part of the pool ready for use: free, or with a copy on the host.
+/// Keeps a part of the pool ready for use: free, or with a copy on the host. If the copies fall
+/// behind, eviction would catch up with them and steps would wait, so short entries then get none.
 void cache_tiers::back_up_next_victims() {
   const translator& places = pool_.places();
   const cache_geometry& geometry = host_.geometry();
-  std::int64_t lacking =
-      std::min(places.capacity() / 8, host_.capacity() / 4) - places.free_bytes();
+  const std::int64_t ready_bytes = std::min(places.capacity() / 8, host_.capacity() / 4);
+  const auto is_behind = [&] {
+    const std::int64_t copies = jobs_.open_copies();
+    return copies >= fewest_copies_behind && copies * geometry.state_bytes > ready_bytes / 3;
+  };
+  std::int64_t lacking = ready_bytes - places.free_bytes();
   std::int32_t entries_left = most_entries_ahead;
   pool_.ranking().visit_from_floor([&](radix_node& node) {
     if (lacking <= 0 || entries_left-- == 0) {
       return false;
     }
     if (!node.usage.offered_to_host && (node.checkpoint || !geometry.has_state())) {
-      back_up(node);
+      if (!is_short(node, geometry) || !is_behind()) {
+        back_up(node);
+      }
+      node.usage.offered_to_host = true;
     }
     lacking -= geometry.state_bytes + node.size() * geometry.token_bytes;
     return true;

@@ -76,6 +76,8 @@ private:
 
   /// Copies run in order, so one that a step waits for must not find many spare ones before it.
   static constexpr std::int32_t most_copies_ahead = 2;
+  /// So many may be open merely because each starts after the steps that are queued before it.
+  static constexpr std::int32_t fewest_copies_behind = 16;
   /// Of the sequences that wait for such a copy. Further ones are written when they leave the pool.
   static constexpr std::size_t most_ended_tokens = 1 << 24;
 

@@ -28,4 +28,8 @@ std::optional<tier_job> tier_jobs::on_report(const tier_report& report) {
   return std::move(open_.extract(found).mapped());
 }
 
+std::int64_t tier_jobs::open_copies() const {
+  return std::ranges::count_if(open_, [](const auto& entry) { return entry.second.is_copy(); });
+}
+
 }  // namespace troupe::cache

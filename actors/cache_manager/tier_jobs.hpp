@@ -37,6 +37,7 @@ public:
   bool has_open_up_to(std::uint64_t number) const {
     return !open_.empty() && open_.begin()->first <= number;
   }
+  std::int64_t open_copies() const;
   std::uint64_t last_number() const { return last_number_; }
 
 private:
