@@ -17,7 +17,9 @@ namespace {
 constexpr std::int64_t usual_chunk_bytes = std::int64_t{16} << 20;
 constexpr std::int64_t taking_threads = 2;
 constexpr std::chrono::milliseconds idle_after{250};
-constexpr int rest_while_busy = 79;  ///< Times the time that a chunk took to pin.
+// While steps run, as multiples of the time that the work took.
+constexpr int rest_after_taking = 7;
+constexpr int rest_after_pinning = 79;
 constexpr std::chrono::seconds longest_rest{1};
 constexpr std::chrono::milliseconds rest_for_a_transfer{100};
 
@@ -115,14 +117,23 @@ std::span<std::byte> host_memory::chunk_in_turn(std::int64_t turn) const {
           static_cast<std::size_t>(blocks * geometry_.page_bytes())};
 }
 
-// A huge page at a time, since the process can map nothing meanwhile.
+void host_memory::rest_if_busy(clock::duration rest) const {
+  if (busy_until_.load() > clock::now() - idle_after) {
+    std::this_thread::sleep_for(std::min<clock::duration>(rest, longest_rest));
+  }
+}
+
+// A huge page at a time, since the process can map nothing meanwhile, and the first steps must map
+// the kernels that they load.
 void host_memory::take(std::span<std::byte> memory) const {
   constexpr std::size_t huge_page = std::size_t{2} << 20U;
   for (std::size_t offset = 0; offset < memory.size(); offset += huge_page) {
     if (transfers_ > 0) {
       std::this_thread::sleep_for(rest_for_a_transfer);
     }
+    const auto start = clock::now();
     madvise(&memory[offset], std::min(huge_page, memory.size() - offset), MADV_POPULATE_WRITE);
+    rest_if_busy(rest_after_taking * (clock::now() - start));
   }
 }
 
@@ -148,10 +159,7 @@ void host_memory::pin_all(const std::stop_token& stop) {
                    format_byte_size((std::ssize(pins_) - 1) * chunk_bytes_));
       return;
     }
-    if (busy_until_.load() > end - idle_after) {
-      std::this_thread::sleep_for(
-          std::min<clock::duration>(rest_while_busy * (end - start), longest_rest));
-    }
+    rest_if_busy(rest_after_pinning * (end - start));
   }
   if (!stop.stop_requested()) {
     log::info("the host tier is pinned, after {:.1f} s",

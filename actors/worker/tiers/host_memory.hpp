@@ -30,7 +30,8 @@ public:
   /// Hold it during work that a request waits for. Taking memory slows every thread of the
   /// process, so it all but stops meanwhile.
   [[nodiscard]] std::shared_ptr<void> make_way() const;
-  /// Pinning holds up the device's launches, so it slows down until that has been idle a while.
+  /// Taking and pinning hold up the device's launches, so they slow down until that has been idle a
+  /// while.
   void set_busy(bool is_busy) { busy_until_ = is_busy ? clock::time_point::max() : clock::now(); }
 
 private:
@@ -38,6 +39,7 @@ private:
 
   /// The cache takes blocks from the top down, so chunks take their turns in that order.
   std::span<std::byte> chunk_in_turn(std::int64_t turn) const;
+  void rest_if_busy(clock::duration rest) const;
   /// Faults the pages in.
   void take(std::span<std::byte> memory) const;
   void take_all(const std::stop_token& stop);
