@@ -28,7 +28,10 @@ def check_routing(
     server: Entrant, context: int, fewest_experts: int, command: list[str]
 ) -> tuple[float | None, list[str]]:
     """Gives the distinct experts in a layer while all the sequences decode, and the faults."""
-    ramp_seconds = span_seconds(server.crowd(SEQUENCES, SEQUENCES, context, 8))
+    # The first crowd may have the server load its kernels.
+    ramp_seconds = min(
+        span_seconds(server.crowd(SEQUENCES, SEQUENCES, context, 8)) for _ in range(2)
+    )
     with ThreadPoolExecutor(1) as thread:
         crowd = thread.submit(server.crowd, SEQUENCES, SEQUENCES, context, REPLY_TOKENS)
         time.sleep(1.5 * ramp_seconds)
