@@ -9,9 +9,12 @@ bool is_of_kind(const radix_node& node, checkpoint_kind kind) {
   return node.checkpoint && node.checkpoint->kind == kind;
 }
 
-/// Its state outweighs its KV, so copying it takes about as long as computing it again.
+/// One sequence's entry that is mostly state. Computing it again costs only a few times as much as
+/// copying it, and may never be needed.
 bool is_short(const radix_node& node, const cache_geometry& geometry) {
-  return node.end() * geometry.token_bytes < geometry.state_bytes;
+  return !is_of_kind(node, checkpoint_kind::shared) &&
+         !is_of_kind(node, checkpoint_kind::suspended) &&
+         2 * geometry.token_bytes * node.end() < geometry.state_bytes;
 }
 
 }  // namespace

@@ -106,7 +106,7 @@ BOOST_AUTO_TEST_CASE(short_entries_build_no_long_queue_of_copies_for_a_step_to_w
     options.max_running_requests = 2;
     fake_engine engine(hybrid, options);
     engine.hold_tier_jobs(true);
-    for (std::int32_t topic = 0; topic < 600; ++topic) {
+    for (std::int32_t topic = 0; topic < 700; ++topic) {
       engine.submit({.prompt = text(topic, length), .max_tokens = 1 + topic % 2});
     }
     std::int64_t longest = 0;
@@ -116,8 +116,8 @@ BOOST_AUTO_TEST_CASE(short_entries_build_no_long_queue_of_copies_for_a_step_to_w
     return longest;
   };
   const std::int64_t states_ahead = 400 / 8 * entry_bytes / hybrid.state_bytes;
-  BOOST_TEST(longest_queue(961) <= states_ahead / 3 + 4);
-  BOOST_TEST(longest_queue(1025) > states_ahead / 3 + 4);
+  BOOST_TEST(longest_queue(449) <= states_ahead / 3 + 4);
+  BOOST_TEST(longest_queue(513) > states_ahead / 3 + 4);
 }
 
 BOOST_AUTO_TEST_CASE(a_sequence_that_waits_for_the_host_holds_up_nobody) {
