@@ -302,10 +302,11 @@ void cache_tiers::back_up_next_victims() {
       return false;
     }
     if (!node.usage.offered_to_host && (node.checkpoint || !geometry.has_state())) {
-      if (!is_short(node, geometry) || !is_behind()) {
+      if (is_short(node, geometry) && is_behind()) {
+        node.usage.offered_to_host = true;
+      } else {
         back_up(node);
       }
-      node.usage.offered_to_host = true;
     }
     lacking -= geometry.state_bytes + node.size() * geometry.token_bytes;
     return true;
