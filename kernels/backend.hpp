@@ -30,6 +30,7 @@ struct step_limits {
   std::int32_t sequences = 0;
   std::int32_t checkpoints = 0;
   std::int32_t chain_tokens = 0;
+  std::int32_t journals = 0;  ///< As many as could be of use.
 
   std::int32_t state_chunks() const {
     return tokens / state_chunk_tokens + sequences + checkpoints;
@@ -108,6 +109,7 @@ public:
   virtual void activate(const activate_op& op) = 0;
   virtual void select_rows(const select_rows_op& op) = 0;
   virtual void kda_decode(const kda_decode_op& op) = 0;
+  virtual void kda_catch_up(const kda_catch_up_op& op) = 0;
   virtual void kda_chains(const kda_chain_op& op) = 0;
   virtual void kda_prefill(const kda_prefill_op& op) = 0;
   virtual void ssm_decode(const ssm_op<decode_tables>& op) = 0;

@@ -18,6 +18,7 @@
 // never touch each other's part of a state.
 #pragma once
 
+#include "troupe/kernels/kda_journal.hpp"
 #include "troupe/kernels/state_steps.hpp"
 
 namespace troupe::kernels {
@@ -28,6 +29,7 @@ inline constexpr std::int32_t kda_history_rows = kda_conv_width - 1;
 inline constexpr std::int64_t kda_matrix_size = std::int64_t{kda_head_size} * kda_head_size;
 inline constexpr float kda_query_length = 0.0883883476F;  ///< 128^-0.5
 inline constexpr float kda_length_epsilon = 1e-6F;  ///< Added to the squared lengths of q and k.
+static_assert(kda_update::channels == kda_head_size);
 
 enum class delta_rule : std::uint8_t { kimi, gated };
 
@@ -76,6 +78,12 @@ struct kda_decode_op {
   kda_weights weights;
   state_slots slots;
   const physical_state* states;  ///< [tokens], uploaded by the host.
+  kda_journals journals;
+  const journal_use* uses = nullptr;  ///< Likewise. Null if no row has a journal.
+
+  TROUPE_HOST_DEVICE journal_use use_of(std::int32_t token) const {
+    return uses == nullptr ? journal_use{} : uses[token];
+  }
 };
 
 struct kda_chain_op {

@@ -24,10 +24,11 @@ struct cache_geometry {
 
 /// The least that a step reads and computes on one device, besides the cache's rows and states.
 struct step_cost {
-  std::int64_t weight_bytes = 0;  ///< The weights that every step reads.
-  std::int64_t expert_bytes = 0;  ///< One routed expert of each layer.
-  std::int64_t token_flops = 0;   ///< For each token.
-  std::int64_t pair_flops = 0;    ///< For each token, times the tokens that it attends to.
+  std::int64_t weight_bytes = 0;     ///< The weights that every step reads.
+  std::int64_t expert_bytes = 0;     ///< One routed expert of each layer.
+  std::int64_t token_flops = 0;      ///< For each token.
+  std::int64_t pair_flops = 0;       ///< For each token, times the tokens that it attends to.
+  std::int64_t unwritten_bytes = 0;  ///< Of a state: what a decode, on average, need not write.
 };
 
 }  // namespace troupe

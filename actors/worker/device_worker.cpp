@@ -23,7 +23,10 @@ kernels::step_limits limits_of(const worker_settings& settings) {
   return {.tokens = settings.chunked_prefill_size,
           .sequences = std::max(settings.max_running_requests, least_logit_rows),
           .checkpoints = max_batch_checkpoints,
-          .chain_tokens = settings.speculates ? chain_tokens : 0};
+          .chain_tokens = settings.speculates ? chain_tokens : 0,
+          .journals = settings.max_running_requests < journal_keeper::fewest_decodes
+                          ? 0
+                          : settings.max_running_requests};
 }
 
 attention_policy policy_of(const worker_settings& settings) {
@@ -165,6 +168,7 @@ void device_worker::sample(step_masks masks) {
 }
 
 void device_worker::queue_transfers(const batch& work) {
+  runner_.queue_catch_up(work, pool_.value());
   for (const auto& transfer : work.transfers) {
     std::visit(
         [this]<class Transfer>(const Transfer& held) {

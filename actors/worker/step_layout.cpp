@@ -17,10 +17,6 @@ std::int32_t count(const std::vector<T>& values) {
   return static_cast<std::int32_t>(values.size());
 }
 
-bool is_decode(const batch_sequence& sequence) {
-  return sequence.length() == 1 && sequence.checkpoints.empty();
-}
-
 bool is_prefill(const batch_sequence& sequence) {
   return !is_decode(sequence) && sequence.drafts.empty();
 }

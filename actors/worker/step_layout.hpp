@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "troupe/kernels/dense.hpp"
+#include "troupe/kernels/kda_journal.hpp"
 #include "troupe/kernels/mla.hpp"
 #include "troupe/kernels/state_steps.hpp"
 #include "troupe/protocol/inner/batch.hpp"
@@ -22,6 +23,10 @@ struct attention_policy {
   /// The path of `tokens` new tokens after a prefix. Never `automatic`.
   mla_path choose(std::int32_t prefix, std::int32_t tokens) const;
 };
+
+inline bool is_decode(const batch_sequence& sequence) {
+  return sequence.length() == 1 && sequence.checkpoints.empty();
+}
 
 /// The rows of a step come in four runs, so that each kernel gets one range:
 ///
@@ -46,6 +51,7 @@ struct step_layout {
   std::vector<physical_page> pages;
 
   std::vector<physical_state> decode_states;
+  std::vector<kernels::journal_use> decode_journals;  ///< Left to the `journal_keeper`.
   std::vector<kernels::token_chain> state_chains;
   std::vector<kernels::state_sequence> state_sequences;
   std::vector<kernels::state_chunk> state_chunks;

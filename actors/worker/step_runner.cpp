@@ -84,6 +84,7 @@ step_runner::step_runner(const model_config& config, const model_setup& setup,
       policy_(setup.policy),
       model_(config, setup),
       head_(load_draft_head(config, model_, setup, settings.drafts)),
+      journals_(geometry(), setup.limits.sequences, model_.journals()),
       sampler_(setup, config.vocab_size, model_.head()),
       tables_(device_, step_tables::capacity(setup.limits, policy_, settings.max_context) +
                            draft_table_capacity(setup.limits, policy_, settings.max_context) +
@@ -92,11 +93,18 @@ step_runner::step_runner(const model_config& config, const model_setup& setup,
                             model_.expert_layers() * transfer_arena::alignment),
       has_drafted_(setup.limits.sequences) {}
 
+void step_runner::queue_catch_up(const batch& work, const pool_memory& pool) {
+  if (const auto due = journals_.take_due(work); !due.empty()) {
+    model_.catch_up(pool, due);
+  }
+}
+
 queued_step step_runner::queue_pass(const batch& work, const pool_memory& pool) {
   for (const auto& setup : work.seats) {
     sampler_.set_up(setup);
   }
-  const auto layout = lay_out(work.sequences, policy_);
+  auto layout = lay_out(work.sequences, policy_);
+  layout.decode_journals = journals_.plan(work);
   // What a graph reads or writes comes first in both arenas, where its address does not vary.
   tables_.begin_step();
   results_.begin_step();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "troupe/actors/worker/decoder/draft_head.hpp"
+#include "troupe/actors/worker/journal_keeper.hpp"
 #include "troupe/actors/worker/sampler.hpp"
 
 namespace troupe::worker {
@@ -32,6 +33,8 @@ public:
   }
   bool has_draft_head() const { return head_ != nullptr; }
 
+  /// Before the transfers of every batch: makes whole the states that it needs whole.
+  void queue_catch_up(const batch& work, const pool_memory& pool);
   /// All of a batch's step up to its draws, which must be queued before the next pass is.
   queued_step queue_pass(const batch& work, const pool_memory& pool);
   /// The rest, and the results' way back. `masks` are as in `sampler::draw`.
@@ -56,6 +59,7 @@ private:
   attention_policy policy_;
   decoder model_;
   std::unique_ptr<draft_head> head_;
+  journal_keeper journals_;
   sampler sampler_;
   transfer_arena tables_;
   transfer_arena results_;

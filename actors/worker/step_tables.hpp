@@ -20,6 +20,7 @@ struct step_tables {
         positions(arena.put(layout.positions).device),
         slots(arena.put(layout.slots).device),
         decode_states(arena.put(layout.decode_states).device),
+        decode_journals(arena.put(layout.decode_journals).device),
         decode_attention(arena.put(layout.decode_attention)),
         state_chains(arena.put(layout.state_chains)),
         chain_attention(arena.put(layout.chain_attention)),
@@ -64,12 +65,13 @@ struct step_tables {
     const std::size_t blocks = max_context / policy.prefix_chunk_rows + 2;
     const std::size_t each_sequence =
         pages_for(max_context) * sizeof(physical_page) + 2 * sizeof(kernels::paged_sequence) +
-        sizeof(kernels::state_sequence) + blocks * (sizeof(kernels::context_block) + padding);
+        sizeof(kernels::state_sequence) + sizeof(kernels::journal_use) +
+        blocks * (sizeof(kernels::context_block) + padding);
     return static_cast<std::int64_t>(
         limits.tokens *
             (sizeof(kernels::token_source) + sizeof(std::int32_t) + sizeof(kernels::row_slot)) +
         limits.sequences * each_sequence + limits.state_chunks() * sizeof(kernels::state_chunk) +
-        12 * padding);
+        13 * padding);
   }
 
   std::int32_t decode_rows;
@@ -80,6 +82,7 @@ struct step_tables {
   const std::int32_t* positions;
   const kernels::row_slot* slots;
   const physical_state* decode_states;
+  const kernels::journal_use* decode_journals;
   kernels::mirrored<kernels::paged_sequence> decode_attention;
   kernels::mirrored<kernels::token_chain> state_chains;
   kernels::mirrored<kernels::paged_sequence> chain_attention;

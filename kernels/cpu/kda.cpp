@@ -14,12 +14,55 @@ constexpr std::int32_t head_size = kda_head_size;
 /// One head of a chunk's tokens, as the recurrence takes and leaves it.
 struct head_chunk {
   std::int32_t tokens;
-  bool advances;  ///< Otherwise the state is only read.
   alignas(64) float qkv[3][state_chunk_tokens][head_size];
   alignas(64) float decay[state_chunk_tokens][head_size];
   alignas(64) float gate[state_chunk_tokens][head_size];
   alignas(64) float out[state_chunk_tokens][head_size];
   float beta[state_chunk_tokens];
+};
+
+/// What a chunk does to its head of the state.
+struct state_access {
+  bool moves_history = true;
+  bool writes_matrix = true;
+  std::span<const kda_update> lacking;
+  kda_update* note = nullptr;  ///< Gets the update of a chunk's only token.
+};
+
+/// Value columns are independent, so a strip that fits the first-level cache takes all tokens.
+struct state_strip {
+  static constexpr std::int32_t columns = 32;
+  static constexpr std::int32_t vectors = columns / vector_width;
+  using row = floats[vectors];
+
+  row rows[head_size];
+
+  TROUPE_INLINE state_strip(const float* state, std::int64_t first,
+                            std::span<const kda_update> lacking) {
+    for (std::int64_t key = 0; key < head_size; ++key) {
+      std::memcpy(rows[key], state + key * head_size + first, sizeof(row));
+    }
+    for (const kda_update& noted : lacking) {
+      row delta;
+      std::memcpy(delta, noted.delta + first, sizeof delta);
+      for (std::int32_t key = 0; key < head_size; ++key) {
+        update(key, noted.decay, noted.key, delta);
+      }
+    }
+  }
+
+  TROUPE_INLINE void update(std::int32_t key, const float* decay, const float* k,
+                            const row& delta) {
+    for (std::int32_t at = 0; at < vectors; ++at) {
+      rows[key][at] = decay[key] * rows[key][at] + k[key] * delta[at];
+    }
+  }
+
+  TROUPE_INLINE void write(float* state, std::int64_t first) const {
+    for (std::int64_t key = 0; key < head_size; ++key) {
+      std::memcpy(state + key * head_size + first, rows[key], sizeof(row));
+    }
+  }
 };
 
 /// The series of log1p(y) = 2 atanh(y / (2 + y)) keeps the small tail exact to float precision.
@@ -109,7 +152,7 @@ TROUPE_INLINE void compute_head_gates(head_chunk& chunk, const kda_inputs& in,
 }
 
 TROUPE_VECTORIZED void prepare(head_chunk& chunk, const kda_inputs& in, const kda_weights& weights,
-                               std::int32_t head, bf16* history) {
+                               std::int32_t head, bf16* history, bool moves_history) {
   const matrix<bf16> rows{history, kda_history_rows, 3 * weights.width(),
                           std::int64_t{3} * weights.width()};
   chunk.tokens = in.qkv.rows;
@@ -117,7 +160,7 @@ TROUPE_VECTORIZED void prepare(head_chunk& chunk, const kda_inputs& in, const kd
     const auto column = weights.qkv_column(part, head);
     convolve(chunk.qkv[part], in.qkv.column_range(column, head_size),
              weights.conv + std::int64_t{column} * kda_conv_width,
-             rows.column_range(weights.history_column(part, head), head_size), chunk.advances);
+             rows.column_range(weights.history_column(part, head), head_size), moves_history);
   }
   if (weights.rule == delta_rule::kimi) {
     compute_kimi_gates(chunk, in, weights, head);
@@ -131,39 +174,47 @@ TROUPE_VECTORIZED void prepare(head_chunk& chunk, const kda_inputs& in, const kd
   }
 }
 
-/// Value columns are independent, so a strip that fits the first-level cache takes all tokens.
-TROUPE_VECTORIZED void recur(head_chunk& chunk, float* state) {
-  constexpr std::int32_t vectors = 32 / vector_width;
+TROUPE_VECTORIZED void recur(head_chunk& chunk, float* state, const state_access& access) {
   const auto& [q, k, v] = chunk.qkv;
-  for (std::int64_t first = 0; first < head_size; first += std::int64_t{vectors} * vector_width) {
-    floats strip[head_size][vectors];
-    for (std::int64_t key = 0; key < head_size; ++key) {
-      std::memcpy(strip[key], state + key * head_size + first, sizeof strip[key]);
-    }
+  for (std::int64_t first = 0; first < head_size; first += state_strip::columns) {
+    state_strip strip(state, first, access.lacking);
     for (std::int32_t token = 0; token < chunk.tokens; ++token) {
       const float* decay = chunk.decay[token];
-      floats delta[vectors];
+      state_strip::row delta;
       std::memcpy(delta, &v[token][first], sizeof delta);
       for (std::int32_t key = 0; key < head_size; ++key) {
-        for (std::int32_t at = 0; at < vectors; ++at) {
-          delta[at] -= k[token][key] * decay[key] * strip[key][at];
+        for (std::int32_t at = 0; at < state_strip::vectors; ++at) {
+          delta[at] -= k[token][key] * decay[key] * strip.rows[key][at];
         }
       }
       for (auto& part : delta) {
         part *= chunk.beta[token];
       }
-      floats out[vectors] = {};
+      state_strip::row out = {};
       for (std::int32_t key = 0; key < head_size; ++key) {
-        for (std::int32_t at = 0; at < vectors; ++at) {
-          strip[key][at] = decay[key] * strip[key][at] + k[token][key] * delta[at];
-          out[at] += q[token][key] * strip[key][at];
+        strip.update(key, decay, k[token], delta);
+        for (std::int32_t at = 0; at < state_strip::vectors; ++at) {
+          out[at] += q[token][key] * strip.rows[key][at];
         }
       }
       std::memcpy(&chunk.out[token][first], out, sizeof out);
+      if (access.note != nullptr) {
+        std::memcpy(access.note->delta + first, delta, sizeof delta);
+      }
     }
-    for (std::int64_t key = 0; chunk.advances && key < head_size; ++key) {
-      std::memcpy(state + key * head_size + first, strip[key], sizeof strip[key]);
+    if (access.writes_matrix) {
+      strip.write(state, first);
     }
+  }
+  if (access.note != nullptr) {
+    std::copy_n(chunk.decay[0], head_size, access.note->decay);
+    std::copy_n(k[0], head_size, access.note->key);
+  }
+}
+
+TROUPE_VECTORIZED void catch_up(float* state, std::span<const kda_update> lacking) {
+  for (std::int64_t first = 0; first < head_size; first += state_strip::columns) {
+    state_strip(state, first, lacking).write(state, first);
   }
 }
 
@@ -182,11 +233,11 @@ TROUPE_VECTORIZED void norm_and_gate(matrix<bf16> out, const head_chunk& chunk,
 /// Takes one head of `state` through at most `state_chunk_tokens` rows.
 template <class Op>
 void follow(const Op& op, physical_state state, std::int32_t head, std::int32_t first_token,
-            std::int32_t tokens, bool advances = true) {
+            std::int32_t tokens, const state_access& access = {}) {
   thread_local const auto chunk = std::make_unique<head_chunk>();
-  chunk->advances = advances;
-  prepare(*chunk, op.in.row_range(first_token, tokens), op.weights, head, op.slots.history(state));
-  recur(*chunk, op.slots.matrices(state) + head * kda_matrix_size);
+  prepare(*chunk, op.in.row_range(first_token, tokens), op.weights, head, op.slots.history(state),
+          access.moves_history);
+  recur(*chunk, op.slots.matrices(state) + head * kda_matrix_size, access);
   if (!op.out.empty()) {
     norm_and_gate(op.out.row_range(first_token, tokens).column_range(head * head_size, head_size),
                   *chunk, op.weights);
@@ -210,7 +261,22 @@ void cpu_backend::kda_decode(const kda_decode_op& op) {
   threads_.for_each(op.out.rows * heads, [&](std::int32_t task) {
     // Neighbouring tasks share a head, and with it the gates' weights.
     const auto token = task % op.out.rows;
-    follow(op, op.states[token], task / op.out.rows, token, 1);
+    const auto head = task / op.out.rows;
+    const journal_use use = op.use_of(token);
+    kda_update* const updates = op.uses == nullptr ? nullptr : op.journals.of(use.journal, head);
+    follow(op, op.states[token], head, token, 1,
+           {.writes_matrix = use.writes,
+            .lacking = {updates, updates + use.noted},
+            .note = use.writes ? nullptr : updates + use.noted});
+  });
+}
+
+void cpu_backend::kda_catch_up(const kda_catch_up_op& op) {
+  const auto heads = op.journals.heads;
+  threads_.for_each(static_cast<std::int32_t>(op.states.size()) * heads, [&](std::int32_t task) {
+    const auto& [state, journal, noted] = op.states[task / heads];
+    const kda_update* const updates = op.journals.of(journal, task % heads);
+    catch_up(op.slots.matrices(state) + task % heads * kda_matrix_size, {updates, updates + noted});
   });
 }
 
@@ -219,7 +285,7 @@ void cpu_backend::kda_chains(const kda_chain_op& op) {
   threads_.for_each(chains * op.weights.heads, [&](std::int32_t task) {
     const token_chain& chain = op.tables.chains.host[task % chains];
     follow(op, chain.state, task / chains, chain.first_token, op.tables.tokens_of(chain),
-           op.tables.folds());
+           {.moves_history = op.tables.folds(), .writes_matrix = op.tables.folds()});
   });
 }
 

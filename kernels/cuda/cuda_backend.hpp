@@ -59,6 +59,7 @@ public:
   void activate(const activate_op& op) override;
   void select_rows(const select_rows_op& op) override;
   void kda_decode(const kda_decode_op& op) override;
+  void kda_catch_up(const kda_catch_up_op& op) override;
   void kda_chains(const kda_chain_op& op) override;
   void kda_prefill(const kda_prefill_op& op) override;
   void ssm_decode(const ssm_op<decode_tables>& op) override;

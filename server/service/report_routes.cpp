@@ -20,7 +20,8 @@ void write_hardware(json::writer& out, const model_info& model) {
   out.field("state_bytes", model.geometry.state_bytes).end_object();
   out.key("step_cost").begin_object().field("weight_bytes", model.cost.weight_bytes);
   out.field("expert_bytes", model.cost.expert_bytes).field("token_flops", model.cost.token_flops);
-  out.field("pair_flops", model.cost.pair_flops).end_object();
+  out.field("pair_flops", model.cost.pair_flops);
+  out.field("unwritten_bytes", model.cost.unwritten_bytes).end_object();
 }
 
 void write_tier(json::writer& out, const tier_stats& tier) {

@@ -1,5 +1,6 @@
 // KDA at the 48B model's shapes. Each time covers the whole operation: the convolution, both
 // low-rank gates, the recurrence and the gated norm. `--portable` leaves out the Hopper kernels.
+#include <algorithm>
 #include <deque>
 
 #include <fmt/core.h>
@@ -41,14 +42,26 @@ public:
       states.push_back(state_at(slot));
     }
     const device_array table(device_, states);
+    std::vector<journal_use> uses(sequences);
+    for (std::int32_t row = 0; sequences > journal_updates && row < sequences; ++row) {
+      const auto noted = row % (journal_updates + 1);
+      uses[row] = {row, noted, noted == journal_updates};
+    }
+    const device_array use_table(device_, uses);
+    const std::int64_t layer_updates = std::int64_t{sequences} * heads * journal_updates;
+    const device_array updates(device_, std::vector<kda_update>(4 * layer_updates));
     const double us = median_us(device_, layer_count, [&](std::int32_t call) {
       const auto& layer = layers_[call];
-      device_.kda_decode(
-          {out(sequences), layer.inputs(in_.data(), sequences), layer.on_device(),
-           layer.slots(pool_.data()),
-           table.data() + std::int64_t{call % (slot_count / sequences)} * sequences});
+      device_.kda_decode({out(sequences),
+                          layer.inputs(in_.data(), sequences),
+                          layer.on_device(),
+                          layer.slots(pool_.data()),
+                          table.data() + std::int64_t{call % (slot_count / sequences)} * sequences,
+                          {updates.data() + call % 4 * layer_updates, heads},
+                          use_table.data()});
     });
-    report("kda_decode", fmt::format("{}", sequences), us, sequences, sequences);
+    const auto writes = std::ranges::count(uses, true, &journal_use::writes);
+    report("kda_decode", fmt::format("{}", sequences), us, sequences + writes, sequences);
   }
 
   void prefill(std::int32_t sequences, std::int32_t tokens) {
@@ -71,7 +84,8 @@ public:
                            layer.slots(pool_.data()), sequence_tables[call].view(),
                            chunk_tables[call].view()});
     });
-    report("kda_prefill", fmt::format("{} x {}", sequences, tokens), us, sequences, rows);
+    report("kda_prefill", fmt::format("{} x {}", sequences, tokens), us,
+           std::int64_t{2} * sequences, rows);
   }
 
 private:
@@ -86,10 +100,10 @@ private:
   matrix<bf16> out(std::int32_t rows) const { return out_.as_matrix(width).row_range(0, rows); }
 
   /// A token costs two low-rank products and three with the state.
-  void report(const char* kernel, const std::string& shape, double us, std::int64_t sequences,
+  void report(const char* kernel, const std::string& shape, double us, std::int64_t states_moved,
               std::int64_t tokens) const {
     const auto& layer = layers_[0];
-    const auto bytes = 2 * sequences * layer.slots(nullptr).state_bytes +
+    const auto bytes = states_moved * layer.slots(nullptr).state_bytes +
                        2 * (tokens * (layer.input_columns() + width) + 2 * layer.matrix_floats());
     fmt::print(R"({{"kernel": "{}", "shape": "{}", "us": {:.2f}, "bytes": {}, "flops": {}}})"
                "\n",

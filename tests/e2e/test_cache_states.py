@@ -42,6 +42,15 @@ def test_a_checkpoint_written_beside_decodes(serve_harsh, assert_right):
     assert_right([reply])
 
 
+def test_states_that_decoded_side_by_side_are_cached_whole(serve_harsh, assert_right):
+    """Their last updates were still in their journals when they ended."""
+    server = serve_harsh("--disable-speculation")
+    firsts = complete_batch(server, [tokens(20, f"journal {i}") for i in range(8)], 12)
+    seconds = [complete(server, first.prompt + first.output + tokens(1, 0)) for first in firsts]
+    assert all(second.cached >= 31 for second in seconds)
+    assert_right(firsts + seconds)
+
+
 def test_a_retry_after_a_disconnect_in_prefill(serve_harsh, assert_right):
     """https://github.com/vllm-project/vllm/pull/56525"""
     server = serve_harsh(*ODD_BUDGET)

@@ -134,6 +134,48 @@ public:
     }
   }
 
+  /// Decodes the same tokens on the first `rows` slots, and with journals on as many more.
+  void race_journals_with_writes(std::int32_t rows, std::int32_t steps) {
+    const device_array in(*device_, rows_);
+    const auto width = heads() * kda_head_size;
+    const device_array<kda_update> updates(*device_,
+                                           std::int64_t{rows} * heads() * journal_updates);
+    const kda_journals journals{updates.data(), heads()};
+    std::vector<physical_state> states;
+    for (std::int32_t slot = 0; slot < 2 * rows; ++slot) {
+      states.push_back(state_at(slot));
+    }
+    const device_array state_table(*device_, states);
+    std::vector<journal_use> uses(rows);
+    for (std::int32_t step = 0; step < steps; ++step) {
+      for (std::int32_t row = 0; row < rows; ++row) {
+        uses[row] = {rows - 1 - row, noted_after(uses[row]), (step + row) % (2 + row % 3) == 0};
+      }
+      const device_array use_table(*device_, uses);
+      const device_array<bf16> written(*device_, std::int64_t{rows} * width);
+      const device_array<bf16> noted(*device_, std::int64_t{rows} * width);
+      const auto inputs = layer_.inputs(in.data(), rows * steps).row_range(rows * step, rows);
+      device_->kda_decode(
+          {written.as_matrix(width), inputs, layer_.on_device(), slots(), state_table.data()});
+      device_->kda_decode({noted.as_matrix(width), inputs, layer_.on_device(), slots(),
+                           state_table.data() + rows, journals, use_table.data()});
+      BOOST_TEST(relative_error(widen(noted.download()), widen(written.download())) == 0);
+    }
+    std::vector<lagging_state> lagging;
+    for (std::int32_t row = 0; row < rows; ++row) {
+      if (!uses[row].writes) {
+        BOOST_TEST(relative_error(state(rows + row).matrices, state(row).matrices) > 0);
+        lagging.push_back({states[rows + row], uses[row].journal, noted_after(uses[row])});
+      }
+    }
+    device_->kda_catch_up({slots(), journals, lagging});
+  }
+
+  void copy_state(std::uint32_t to, std::uint32_t from) {
+    device_->copy(slots().matrices(state_at(to)), slots().matrices(state_at(from)),
+                  slots().state_bytes);
+  }
+
   kda_reference_state state(std::uint32_t slot) {
     std::vector<float> matrices(layer_.matrix_floats());
     std::vector<bf16> history(layer_.history_values());
@@ -146,6 +188,8 @@ public:
 private:
   static constexpr std::array<rounding, 2> roundings{exact, through_bf16};
   using outputs = std::array<std::vector<double>, roundings.size()>;
+
+  static std::int32_t noted_after(const journal_use& use) { return use.writes ? 0 : use.noted + 1; }
 
   std::int32_t heads() const { return layer_.on_host().heads; }
   state_slots slots() const { return layer_.slots(pool_.data()); }
@@ -243,6 +287,25 @@ std::vector<std::uint32_t> start_slots(checked_layer& layer, std::uint32_t count
     slots.push_back(slot);
   }
   return slots;
+}
+
+void check_journals(backend_factory make_backend, std::int32_t heads, std::int32_t rows) {
+  constexpr std::int32_t steps = 10;
+  for (const kda_form form : {kda_form{}, {delta_rule::gated, 2}}) {
+    checked_layer layer(make_backend, heads, 2 * rows, kda_gates::released, form);
+    for (std::int32_t row = 0; row < rows; ++row) {
+      layer.start(row);
+      layer.copy_state(rows + row, row);
+    }
+    layer.feed(16, rows * steps);
+    layer.race_journals_with_writes(rows, steps);
+    for (std::int32_t row = 0; row < rows; ++row) {
+      const auto noted = layer.state(rows + row);
+      const auto written = layer.state(row);
+      BOOST_TEST(relative_error(noted.matrices, written.matrices) == 0);
+      BOOST_TEST(relative_error(noted.history, written.history) == 0);
+    }
+  }
 }
 
 }  // namespace
@@ -379,6 +442,14 @@ TROUPE_DEVICE_CASE(folds_do_not_drift_from_decodes) {
     BOOST_TEST(relative_error(layer.state(1).matrices, layer.state(0).matrices) < 1e-5);
     BOOST_TEST(relative_error(layer.state(1).history, layer.state(0).history) == 0);
   }
+}
+
+TROUPE_DEVICE_CASE(journals_change_no_bit) {
+  check_journals(make_backend, 2, 12);
+}
+
+TROUPE_GPU_CASE(large_journals) {
+  check_journals(make_backend, 32, 67);
 }
 
 TROUPE_GPU_CASE(large_gated_rule) {

@@ -53,6 +53,16 @@ struct kept_fold {
   work_matrix<kernels::bf16> projected;
 };
 
+/// Writes what a block's part of these states lacks.
+using block_catch_up =
+    std::function<void(const pool_memory& pool, std::span<const kernels::lagging_state> states)>;
+
+/// The journals of all blocks (kernels/kda_journal.hpp).
+struct block_journals {
+  std::int32_t count = 0;
+  std::vector<block_catch_up> catch_ups;
+};
+
 /// What blocks are built from, one after the other. A pass may refer to the device, the weights and
 /// the workspace, but not to the context itself.
 struct block_context {
@@ -64,6 +74,7 @@ struct block_context {
   step_cost& cost;  ///< A block corrects it for attention, and for weights that a token skips.
   std::int32_t& expert_layers;
   std::vector<kept_fold>& folds;
+  block_journals& journals;
   cache_geometry before;  ///< What the earlier blocks keep in the pool.
 
   /// Tells the device of the products with these pieces, and returns their rows.

@@ -17,6 +17,10 @@ public:
   /// Advances those, once their drafts have been accepted or rejected.
   void fold(const forward_step& step) { body_.fold(step); }
   bool has_folds() const { return body_.has_folds(); }
+  std::int32_t journals() const { return body_.journals(); }
+  void catch_up(const pool_memory& pool, std::span<const kernels::lagging_state> states) const {
+    body_.catch_up(pool, states);
+  }
 
   void embed(kernels::matrix<float> out, const kernels::token_source* sources,
              const kernels::seat_state* seats) const;

@@ -28,6 +28,19 @@ kda_inputs split_inputs(matrix<const bf16> projected, const kda_weights& weights
   return inputs;
 }
 
+/// Where the block's part of the journals will lie, once the workspace has its memory.
+auto reserve_journals(const delta_block& block, const block_context& context) {
+  const auto memory = context.work.reserve<kda_update>(
+      "journals " + std::to_string(context.journals.catch_ups.size()), context.journals.count,
+      block.heads * journal_updates);
+  if (context.journals.count > 0) {
+    constexpr auto matrix_bytes = kda_matrix_size * std::int64_t{sizeof(float)};
+    context.cost.unwritten_bytes +=
+        block.heads * matrix_bytes * journal_updates / (journal_updates + 1);
+  }
+  return [memory, heads = block.heads] { return kda_journals{memory.view(0).data, heads}; };
+}
+
 }  // namespace
 
 block_pass build(const delta_block& block, const block_context& context) {
@@ -48,13 +61,19 @@ block_pass build(const delta_block& block, const block_context& context) {
   const auto slots_in = [weights, before = context.before](const pool_memory& pool) {
     return pool.states(before, weights.heads * kda_matrix_size);
   };
-  const auto core = [&device, weights, slots_in](matrix<bf16> out, matrix<bf16> projected,
-                                                 const forward_step& step) {
+  const auto journals = reserve_journals(block, context);
+  context.journals.catch_ups.emplace_back(
+      [&device, slots_in, journals](const pool_memory& pool,
+                                    std::span<const lagging_state> states) {
+        device.kda_catch_up({slots_in(pool), journals(), states});
+      });
+  const auto core = [&device, weights, slots_in, journals](matrix<bf16> out, matrix<bf16> projected,
+                                                           const forward_step& step) {
     const auto& tables = step.tables;
     const auto inputs = split_inputs(projected, weights);
     const auto slots = slots_in(step.pool);
-    device.kda_decode(
-        {tables.of_decodes(out), tables.of_decodes(inputs), weights, slots, tables.decode_states});
+    device.kda_decode({tables.of_decodes(out), tables.of_decodes(inputs), weights, slots,
+                       tables.decode_states, journals(), tables.decode_journals});
     device.kda_chains(
         {tables.of_chains(out), tables.of_chains(inputs), weights, slots, tables.for_chains()});
     device.kda_prefill({tables.of_prefills(out), tables.of_prefills(inputs), weights, slots,

@@ -4,10 +4,32 @@ namespace troupe::worker {
 
 using namespace kernels;
 
+namespace {
+
+/// They may take a fiftieth of the memory that the weights leave.
+std::int32_t count_journals(const model_spec& spec, const model_setup& setup) {
+  std::int64_t heads = 0;
+  for (const auto& layer : spec.body) {
+    for (const auto& block : layer.branches) {
+      const auto* const delta = std::get_if<delta_block>(&block);
+      heads += delta != nullptr ? delta->heads : 0;
+    }
+  }
+  if (heads == 0) {
+    return 0;
+  }
+  const std::int64_t bytes = heads * journal_updates * std::int64_t{sizeof(kda_update)};
+  return static_cast<std::int32_t>(std::min<std::int64_t>(
+      setup.limits.journals, setup.device.measure_memory().free_bytes / 50 / bytes));
+}
+
+}  // namespace
+
 layer_stack::layer_stack(const model_spec& spec, const model_setup& setup, cache_geometry before)
     : device_(setup.device),
       ranks_(setup.ranks),
       weights_(spec.tensors, device_, setup.weights),
+      journals_{count_journals(spec, setup)},
       final_norm_(weights_.floats(spec.final_norm)),
       norm_epsilon_(spec.norm_epsilon),
       rotary_frequencies_(device_, 1, gqa_max_head_size / 2),
@@ -21,8 +43,8 @@ layer_stack::layer_stack(const model_spec& spec, const model_setup& setup, cache
     const model_setup own{device,        setup.ranks,  setup.shard,
                           setup.weights, setup.limits, setup.policy};
     const block_context context{
-        own,         spec,           weights_, work,  rotary_frequencies_.data(),
-        extra_cost_, expert_layers_, folds_,   before};
+        own,         spec,           weights_, work,      rotary_frequencies_.data(),
+        extra_cost_, expert_layers_, folds_,   journals_, before};
     before += geometry_of(block);
     return std::visit([&](const auto& kind) { return build(kind, context); }, block);
   };
@@ -65,6 +87,12 @@ void layer_stack::forward(const forward_step& step, matrix<const bf16> update) {
     bias = layer.bias;
   }
   device_.add_norm({x, residual, update, final_norm_, norm_epsilon_, bias});
+}
+
+void layer_stack::catch_up(const pool_memory& pool, std::span<const lagging_state> states) const {
+  for (const auto& of_block : journals_.catch_ups) {
+    of_block(pool, states);
+  }
 }
 
 void layer_stack::fold(const forward_step& step) {

@@ -25,6 +25,8 @@ public:
   /// Advances the states of the last pass's chains by the tokens that were accepted.
   void fold(const forward_step& step);
   bool has_folds() const { return !folds_.empty(); }
+  std::int32_t journals() const { return journals_.count; }
+  void catch_up(const pool_memory& pool, std::span<const kernels::lagging_state> states) const;
 
   const loaded_weights& weights() const { return weights_; }
   std::int32_t expert_layers() const { return expert_layers_; }
@@ -46,6 +48,7 @@ private:
   loaded_weights weights_;
   std::vector<built_sublayer> body_;
   std::vector<kept_fold> folds_;
+  block_journals journals_;
   const float* final_norm_;
   float norm_epsilon_;
   device_buffer<float> rotary_frequencies_;

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
   const auto convolve_item = [&](int item) { return convolve(item / parts, 2 - item % parts); };
   const auto early = convolve_item(min(warp, parts * count - 1));
   state_rows state;
-  state.load(op.slots, chain.state, head);
+  state.load(op.slots.matrices(chain.state), head);
   if constexpr (Rule == delta_rule::gated) {
     compute_gates(memory, op.in, first + min(warp, count - 1), head, __expf(a_log));
   } else if (has_gate) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "troupe/kernels/cuda/cuda_backend.hpp"
-#include "troupe/kernels/cuda/kda/token_step.cuh"
+#include "troupe/kernels/cuda/kda/journal.cuh"
 #include "troupe/kernels/cuda/launch.cuh"
 
 namespace troupe::kernels::cuda {
@@ -27,6 +27,9 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
   const float a_log = op.weights.a_log[head];
   if (warp < count) {
     prefetch_history(op, op.states[first + warp], head);
+    if (const journal_use use = op.use_of(first + warp); lane == 0) {
+      prefetch_updates(op.journals.of(use.journal, head), use.noted);
+    }
   }
   prefetch_matrix(op.slots, first_state, head);
   load_weights<Rule>(memory, op.weights, head);
@@ -46,7 +49,7 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
   };
   const auto early = convolve(min(warp, 3 * count - 1));
   state_rows state;
-  state.load(op.slots, first_state, head);
+  state.load(op.slots.matrices(first_state), head);
   if constexpr (Rule == delta_rule::kimi) {
     compute_gates(memory, low, __expf(a_log));
   } else {
@@ -59,22 +62,34 @@ __global__ void __launch_bounds__(warps* warp_size, blocks_per_multiprocessor)
     finish(convolve(item), item);
   }
   const float betas = sigmoid(widen(beta_logit));
+  journal_use use = op.use_of(first);
+  noted_updates noted;
+  noted.load(op.journals.of(use.journal, head), use.noted);
   __syncthreads();
 
   for (int at = 0; at < count; ++at) {
-    const physical_state next = op.states[first + min(at + 1, count - 1)];
+    const int next = first + min(at + 1, count - 1);
+    const physical_state next_state = op.states[next];
+    const journal_use next_use = op.use_of(next);
     const token_vectors& token = memory.tokens[at];
     partial_reads& reads = memory.reads[at % 2];
-    state.decay_and_read(token, reads);
     if (at + 1 < count) {
-      prefetch_matrix(op.slots, next, head);
+      prefetch_matrix(op.slots, next_state, head);
     }
+    noted.replay(state);
+    state.decay_and_read(token, reads);
     __syncthreads();
     const float4 delta = correction(token, reads, __shfl_sync(all_lanes, betas, at));
-    state.update(token, delta);
-    state.store();
+    if (use.writes) {
+      state.update(token, delta);
+      state.store();
+    } else if (warp == warps - 1) {
+      note_update(op.journals.of(use.journal, head)[use.noted], token, delta);
+    }
+    use = next_use;
     if (at + 1 < count) {
-      state.load(op.slots, next, head);
+      noted.load(op.journals.of(use.journal, head), use.noted);
+      state.load(op.slots.matrices(next_state), head);
     }
     if (warp == at) {
       write_output(op.out.row(first + at) + head * kda_head_size, token, reads, delta, memory.norm,

@@ -125,9 +125,11 @@ private:
 /// A warp's 16 rows of one head's state; a lane has four columns.
 class state_rows {
 public:
-  __device__ void load(const state_slots& slots, physical_state state, int head) {
-    home_ = reinterpret_cast<float4*>(slots.matrices(state) + head * kda_matrix_size) +
-            first_row() * warp_size + threadIdx.x % warp_size;
+  __device__ static int first_row() { return threadIdx.x / warp_size * rows_per_warp; }
+
+  __device__ void load(float* matrices, int head) {
+    home_ = reinterpret_cast<float4*>(matrices + head * kda_matrix_size) + first_row() * warp_size +
+            threadIdx.x % warp_size;
 #pragma unroll
     for (int row = 0; row < rows_per_warp; ++row) {
       rows_[row] = __ldcs(home_ + row * warp_size);
@@ -139,7 +141,7 @@ public:
     float4 by_query{}, by_key{};
 #pragma unroll
     for (int row = 0; row < rows_per_warp; ++row) {
-      rows_[row] = token.gates[0].channels[first_row() + row] * rows_[row];
+      decay_row(row, token.gates[0].channels[first_row() + row]);
       if constexpr (ReadsByQuery) {
         by_query = by_query + token.qkv[0].channels[first_row() + row] * rows_[row];
       }
@@ -154,7 +156,17 @@ public:
   __device__ void update(const token_vectors& token, float4 delta) {
 #pragma unroll
     for (int row = 0; row < rows_per_warp; ++row) {
-      rows_[row] = rows_[row] + token.qkv[1].channels[first_row() + row] * delta;
+      update_row(row, token.qkv[1].channels[first_row() + row], delta);
+    }
+  }
+
+  /// An earlier token's decay and update. The first half of the lanes have the rows' decays as
+  /// their `factor`, and the second half the keys.
+  __device__ void repeat(float factor, float4 delta) {
+#pragma unroll
+    for (int row = 0; row < rows_per_warp; ++row) {
+      decay_row(row, __shfl_sync(all_lanes, factor, row));
+      update_row(row, __shfl_sync(all_lanes, factor, rows_per_warp + row), delta);
     }
   }
 
@@ -166,8 +178,17 @@ public:
   }
 
 private:
-  __device__ static int first_row() {
-    return threadIdx.x / warp_size * rows_per_warp;
+  // The roundings are spelled out, so that a repeat has the same ones.
+  __device__ void decay_row(int row, float decay) {
+    const auto [x, y, z, w] = rows_[row];
+    rows_[row] = {__fmul_rn(decay, x), __fmul_rn(decay, y), __fmul_rn(decay, z),
+                  __fmul_rn(decay, w)};
+  }
+
+  __device__ void update_row(int row, float key, float4 delta) {
+    const auto [x, y, z, w] = rows_[row];
+    rows_[row] = {fmaf(key, delta.x, x), fmaf(key, delta.y, y), fmaf(key, delta.z, z),
+                  fmaf(key, delta.w, w)};
   }
 
   float4* home_;

@@ -55,6 +55,7 @@ def floor_ms(result: Result, model_info: Json) -> float | None:
     cost, geometry = model_info["step_cost"], model_info["geometry"]
     # A state is read and written, and a token's rows are read or written.
     cache = (cached + new) * geometry["token_bytes"] + 2 * geometry["state_bytes"]
+    cache -= cost["unwritten_bytes"] if new == 1 else 0
     weights = cost["weight_bytes"] + result.experts_per_layer * cost["expert_bytes"]
     flops = sequences * new * (cost["token_flops"] + (cached + new / 2) * cost["pair_flops"])
     return float(max((weights + sequences * cache) / H200_BYTES_PER_MS, flops / H200_FLOPS_PER_MS))
