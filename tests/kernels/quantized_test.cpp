@@ -325,7 +325,7 @@ TROUPE_DEVICE_CASE(inputs_may_be_of_any_size) {
   const auto device = make_backend(limits);
   for (const auto& layout : {with_fp8_inputs(fp8_by_block), int4_by(32, true)}) {
     for (const float deviation : {1e-12F, 1e12F}) {
-      check_products(*device, layout, 48, 264, {1, 9, 132}, deviation);
+      check_products(*device, layout, 48, 264, {1, 9, 132, 260}, deviation);
     }
   }
 }
@@ -374,7 +374,7 @@ TROUPE_DEVICE_CASE(pieces_give_what_they_give_alone) {
 }
 
 TROUPE_GPU_CASE(a_padded_product_gives_the_rows_of_a_whole_one) {
-  constexpr std::int32_t outputs = 272, inputs = 648, whole = 132;
+  constexpr std::int32_t outputs = 272, inputs = 648, whole = 260;
   const auto device = make_backend(limits);
   const padded_matrix<bf16> in(*device, random_bf16(1, whole * inputs), inputs);
   for (const auto& layout : {with_fp8_inputs(fp8_by_block), with_fp8_inputs(fp8_by_row)}) {
@@ -396,9 +396,17 @@ TROUPE_GPU_CASE(a_padded_product_gives_the_rows_of_a_whole_one) {
 TROUPE_GPU_CASE(tiles_of_every_height) {
   const auto device = make_backend(limits);
   for (const auto& layout : {with_fp8_inputs(fp8_by_group), int4_by(32, true)}) {
-    check_products(*device, layout, 264, 264,
+    // With fewer outputs, FP8 would take the kernel for narrow products.
+    check_products(*device, layout, 4360, 264,
                    {8,   15,  24,  31,  40,  47,  56,  63,  72,  79,  88,  95, 104,
                     111, 120, 127, 136, 143, 152, 160, 161, 190, 220, 256, 321});
+  }
+}
+
+TROUPE_GPU_CASE(narrow_products_of_several_tiles) {
+  const auto device = make_backend(limits);
+  for (const auto& layout : {with_fp8_inputs(fp8_by_block), with_fp8_inputs(fp8_by_row)}) {
+    check_products(*device, layout, 272, 1160, {65, 128, 129, 203, 256});
   }
 }
 

@@ -18,6 +18,7 @@ inline bool is_in_chunks(matrix<bf16> out) {
 
 namespace hopper {
 
+/// In one tile. Each further tile reads the weights again.
 inline constexpr std::int32_t most_clustered_tokens = 64;
 
 /// `op.out` is in chunks. It is a gate (launch.cuh).

@@ -1,4 +1,4 @@
-// A dense product of up to 64 tokens, in one launch.
+// A dense product in one launch, for tiles of up to 64 tokens.
 //
 // A block has 64 rows of weights for each of its warpgroups, which share the inputs. Quantised
 // weights are widened into wgmma's register operand. Where whole rows would leave multiprocessors
@@ -52,7 +52,7 @@ struct alignas(panel_alignment) barriers {
   mbarrier empty[most_stages];
 };
 
-/// The grid is [splits, parts of the outputs].
+/// The grid is [splits, parts of the outputs, tiles of tokens].
 struct parameters {
   CUtensorMap weights;  ///< One box is a half: gate or up, or else half of the block's rows.
   CUtensorMap inputs;
@@ -103,7 +103,7 @@ public:
       }
       for (int panel = 0; panel < panels; ++panel) {
         load_box(inputs(stage) + panel * panel_bytes, p_.inputs, shared().full[stage],
-                 (panels * (first_step_ + step) + panel) * panel_columns, 0);
+                 (panels * (first_step_ + step) + panel) * panel_columns, first_token());
       }
     });
   }
@@ -189,7 +189,8 @@ public:
 
   /// The cluster's threads share the outputs, four at a time.
   __device__ void write_outputs() const {
-    const auto& out = p_.op.out;
+    const auto out =
+        p_.op.out.row_range(first_token(), min(Tokens, p_.op.out.rows - first_token()));
     const int first = static_cast<int>(blockIdx.y) * p_.block_outputs();
     const int quads = min(p_.block_outputs(), out.columns - first) / 4;
 #pragma unroll 2
@@ -212,6 +213,9 @@ public:
 private:
   __device__ static barriers& shared() {
     return shared_storage<barriers>();
+  }
+  __device__ static int first_token() {
+    return static_cast<int>(blockIdx.z) * Tokens;
   }
   __device__ static float* posted_sums() {
     return reinterpret_cast<float*>(&shared() + 1);
@@ -249,7 +253,8 @@ private:
       const int row = first_row(half);
       load_box(inputs(stage) + input_bytes + half * p_.half_bytes, p_.weights, landed,
                (first_step_ + step) * tile_elements, by_strips ? 0 : row,
-               by_strips ? row / weight_tile_rows : 0, cache_policy(/*is_read_once=*/true));
+               by_strips ? row / weight_tile_rows : 0,
+               cache_policy(/*is_read_once=*/gridDim.z == 1));
     }
   }
 
@@ -370,11 +375,11 @@ double block_time(const weight_matrix& weight, int tokens, const division& each,
          steps * (groups * group_rows + 0.4 * (tokens - 8)) * panel_row_bytes / bytes_per_ns;
 }
 
-division divide(const weight_matrix& weight, int tokens) {
+division divide(const weight_matrix& weight, int tokens, int tiles) {
   division best{};
   double least = std::numeric_limits<double>::infinity();
   for (int groups = 1; groups <= most_groups; ++groups) {
-    const int parts = ceil_div(weight.rows, groups * group_rows);
+    const int parts = tiles * ceil_div(weight.rows, groups * group_rows);
     for (int splits = 1; splits <= std::min(+most_splits, count_steps(weight)); ++splits) {
       const int at_once = std::min(parts, resident_clusters(splits));
       if (at_once > 0) {
@@ -390,7 +395,8 @@ division divide(const weight_matrix& weight, int tokens) {
 
 template <class Format, int Tokens>
 void launch_clusters(const context& on, const linear_op<bf16>& op, const fused_activation& then) {
-  const auto [groups, splits] = divide(op.weight, Tokens);
+  const int tiles = ceil_div(op.in.rows, Tokens);
+  const auto [groups, splits] = divide(op.weight, Tokens, tiles);
   parameters p{
       .inputs = make_tensor_map(op.in, Tokens),
       .op = op,
@@ -408,7 +414,7 @@ void launch_clusters(const context& on, const linear_op<bf16>& op, const fused_a
   const auto bytes =
       std::max<std::size_t>(p.stages * stage_bytes, Tokens * p.sum_stride() * sizeof(float));
   launch(on, multiply_clustered<Format, Tokens>,
-         {.blocks = dim3(splits, ceil_div(op.out.columns, p.block_outputs())),
+         {.blocks = dim3(splits, ceil_div(op.out.columns, p.block_outputs()), tiles),
           .threads = dim3(p.groups * warpgroup_size + warp_size),
           .shared_bytes = sizeof(barriers) + bytes,
           .clustered = true},

@@ -116,6 +116,15 @@ bool is_in_fp8(const context& on, const linear_op<bf16>& op) {
   return rounds_inputs(on, op.weight, op.in.rows) && is_in_chunks(op.out);
 }
 
+/// cuBLASLt does not split the inputs of an FP8 product, so one with few outputs and tokens would
+/// leave most multiprocessors idle.
+bool is_narrow(const context& on, const linear_op<bf16>& op) {
+  constexpr std::int32_t library_tile = 128;
+  const auto token_tiles = ceil_div(op.in.rows, library_tile);
+  return token_tiles <= 2 &&
+         4 * token_tiles * ceil_div(op.weight.rows, library_tile) <= on.multiprocessors();
+}
+
 /// The inputs are `first(source)`, of which `op.in` gives only the shape.
 void multiply_in_fp8(const context& on, blas& library, const linear_op<bf16>& op,
                      matrix<const bf16> source, fusion first) {
@@ -137,7 +146,9 @@ void multiply_in_fp8(const context& on, blas& library, const linear_op<bf16>& op
 }  // namespace
 
 void multiply_quantized(const context& on, blas& library, const linear_op<bf16>& op) {
-  if (is_in_fp8(on, op)) {
+  if (is_in_fp8(on, op) && is_narrow(on, op)) {
+    hopper::multiply_in_clusters(on, op, {});
+  } else if (is_in_fp8(on, op)) {
     multiply_in_fp8(on, library, op, op.in, fusion::none);
   } else if (op.in.rows >= least_widened_tokens) {
     multiply_widened(on, library, op);
