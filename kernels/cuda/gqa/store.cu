@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(block_threads) encode_and_store(const gqa_stor
          row * head_size + channel;
   }
   if (exists) {
-    store(to, is_value ? given : encoded);
+    // A choice between whole octets would put both into local memory.
+    store(to, combine(given, encoded, [=](float a, float b) { return is_value ? a : b; }));
   }
 }
 
