@@ -16,8 +16,9 @@ from support.api import (
 )
 from troupe_tools.models import demo_tasks
 
-# Without a cache, both replies come from the same arithmetic, and compare exactly.
-FLAGS = ("--disable-radix-cache",)
+# Without a cache, both replies come from the same arithmetic, and compare exactly. On the CPU,
+# three drafts a step still round as none do; more, which measured times may choose, do not.
+FLAGS = ("--disable-radix-cache", "--speculative-num-steps", 3)
 ROUNDS = 25
 
 
