@@ -21,12 +21,18 @@ struct embed_op {
 
 /// `residual += update + bias`; then `out = weight * residual / rms(residual)`.
 struct add_norm_op {
-  matrix<bf16> out;  ///< Both are [tokens, hidden].
-  matrix<float> residual;
+  matrix<bf16> out;           ///< [tokens, hidden]
+  matrix<float> residual;     ///< The same, or with more rows if there are `residual_rows`.
   matrix<const bf16> update;  ///< [tokens, hidden], two such terms side by side, or empty.
   const float* weight;        ///< [hidden]
   float epsilon;
   const float* bias = nullptr;  ///< [hidden], or null. Only with an update.
+  /// [tokens], uploaded by the host: each token's row of the residual. Or null.
+  const std::int32_t* residual_rows = nullptr;
+
+  TROUPE_HOST_DEVICE float* residual_of(std::int32_t token) const {
+    return residual.row(residual_rows == nullptr ? token : residual_rows[token]);
+  }
 };
 
 /// A product that is `padded` may overwrite the rows after its output's, up to a multiple of this.

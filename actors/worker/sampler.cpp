@@ -205,7 +205,8 @@ sampling_step sampler::prepare(const std::vector<batch_sequence>& sequences,
     }
     for (; draw.drafts <= drafts; ++draw.drafts, ++draw.position) {
       draw.mask = is_masked ? masks++ : kernels::no_mask;
-      drawn_rows.push_back(first_row + sequence.length() - 1 - drafts + draw.drafts);
+      drawn_rows.push_back(
+          layout.result_row_of(first_row + sequence.length() - 1 - drafts + draw.drafts));
       parameters.push_back(draw);
     }
     if (seat.output_logprobs) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
+#include <set>
 
 namespace troupe::worker {
 namespace {
@@ -178,7 +180,41 @@ step_layout lay_out(const std::vector<batch_sequence>& sequences, const attentio
     }
   }
   layout.expansion_rounds = pack_rounds(std::move(blocks), policy.workspace_rows());
+  layout.result_rows = layout.rows;
   return layout;
+}
+
+void drop_unread_rows(step_layout& layout, const std::vector<batch_sequence>& sequences) {
+  if (layout.rows == layout.chained_rows) {
+    return;
+  }
+  std::set<std::int32_t> drawing;  // The first rows of the sequences that draw.
+  for (std::size_t index = 0; index < sequences.size(); ++index) {
+    if (!sequences[index].scored_tokens.empty()) {
+      return;
+    }
+    if (sequences[index].sample) {
+      drawing.insert(layout.first_rows[index]);
+    }
+  }
+  layout.kept_rows.resize(layout.chained_rows);
+  std::iota(layout.kept_rows.begin(), layout.kept_rows.end(), 0);
+  for (const auto& prefill : layout.prefill_attention) {
+    if (const auto first = layout.chained_rows + prefill.first_token; drawing.contains(first)) {
+      layout.kept_rows.push_back(first + prefill.tokens - 1);
+      layout.last_token_attention.push_back({.first_token = count(layout.last_token_attention),
+                                             .tokens = 1,
+                                             .context = prefill.context,
+                                             .first_page = prefill.first_page});
+    }
+  }
+  layout.result_rows = count(layout.kept_rows);
+}
+
+std::int32_t step_layout::result_row_of(std::int32_t row) const {
+  return result_rows == rows ? row
+                             : static_cast<std::int32_t>(std::ranges::lower_bound(kept_rows, row) -
+                                                         kept_rows.begin());
 }
 
 }  // namespace troupe::worker

@@ -62,8 +62,21 @@ struct step_layout {
   std::vector<kernels::paged_sequence> absorbed_attention;
   /// Each round fits the workspace, and has at most one block of a sequence.
   std::vector<std::vector<kernels::context_block>> expansion_rounds;
+
+  /// The rows that come out of the pass. The next two tables matter only if they are not all.
+  std::int32_t result_rows = 0;
+  std::vector<std::int32_t> kept_rows;  ///< Which of the step's they are, ascending.
+  /// For each prefill among them: its last token, over its whole context.
+  std::vector<kernels::paged_sequence> last_token_attention;
+
+  /// Where in the result a row that was kept is.
+  std::int32_t result_row_of(std::int32_t row) const;
 };
 
 step_layout lay_out(const std::vector<batch_sequence>& sequences, const attention_policy& policy);
+
+/// Of a prefill, leaves only the row that is drawn from in the result. A pass needs the others no
+/// further than the last block that keeps something in the pool. If a prompt is scored, all stay.
+void drop_unread_rows(step_layout& layout, const std::vector<batch_sequence>& sequences);
 
 }  // namespace troupe::worker

@@ -105,6 +105,9 @@ queued_step step_runner::queue_pass(const batch& work, const pool_memory& pool) 
   }
   auto layout = lay_out(work.sequences, policy_);
   layout.decode_journals = journals_.plan(work);
+  if (!head_) {  // A draft head reads every row.
+    drop_unread_rows(layout, work.sequences);
+  }
   // What a graph reads or writes comes first in both arenas, where its address does not vary.
   tables_.begin_step();
   results_.begin_step();
@@ -141,12 +144,16 @@ queued_step step_runner::queue_pass(const batch& work, const pool_memory& pool) 
                      head_->guess({round.tables, pool, sampler_.seats()}, round.earlier));
     sampler_.draw(round.sampling, nullptr);
   }
+  if (layout.result_rows == 0) {  // The last mixture may not run.
+    device_.fill(step.distinct_experts.device, 0,
+                 step.expert_layers * std::int64_t{sizeof(std::int32_t)});
+  }
   const forward_step pass{step.tables, pool, sampler_.seats(), step.distinct_experts.device};
   run(step.graph_shape, [&] { model_.forward(pass); });
   if (head_) {
     head_->follow(pass, earlier);
   }
-  sampler_.compute(step.sampling, model_.hidden(layout.rows));
+  sampler_.compute(step.sampling, model_.hidden(layout.result_rows));
   return step;
 }
 

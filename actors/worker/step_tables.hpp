@@ -16,6 +16,7 @@ struct step_tables {
         chained_rows(layout.chained_rows),
         absorbed_rows(layout.absorbed_rows),
         rows(layout.rows),
+        result_rows(layout.result_rows),
         sources(arena.put(layout.sources).device),
         positions(arena.put(layout.positions).device),
         slots(arena.put(layout.slots).device),
@@ -28,13 +29,25 @@ struct step_tables {
         state_sequences(arena.put(layout.state_sequences)),
         state_chunks(arena.put(layout.state_chunks)),
         prefill_attention(arena.put(layout.prefill_attention)),
-        absorbed_attention(arena.put(layout.absorbed_attention)) {
+        absorbed_attention(arena.put(layout.absorbed_attention)),
+        kept_rows(arena.put(layout.kept_rows).device),
+        last_token_attention(arena.put(layout.last_token_attention)) {
     for (const auto& round : layout.expansion_rounds) {
       expansion_rounds.push_back(arena.put(round));
     }
   }
 
   std::int32_t chain_rows() const { return chained_rows - decode_rows; }
+
+  /// A step of the kept rows, once all are stored. Only attention over pages may use it: the
+  /// other tables still count all rows.
+  step_tables for_kept_attention() const {
+    step_tables narrowed = *this;
+    narrowed.absorbed_rows = narrowed.rows = result_rows;
+    narrowed.absorbed_attention = narrowed.prefill_attention = last_token_attention;
+    narrowed.expansion_rounds.clear();
+    return narrowed;
+  }
 
   // The runs of something that has all of the step's rows.
   template <class Rows>
@@ -64,20 +77,21 @@ struct step_tables {
     constexpr std::size_t padding = transfer_arena::alignment;
     const std::size_t blocks = max_context / policy.prefix_chunk_rows + 2;
     const std::size_t each_sequence =
-        pages_for(max_context) * sizeof(physical_page) + 2 * sizeof(kernels::paged_sequence) +
+        pages_for(max_context) * sizeof(physical_page) + 3 * sizeof(kernels::paged_sequence) +
         sizeof(kernels::state_sequence) + sizeof(kernels::journal_use) +
         blocks * (sizeof(kernels::context_block) + padding);
     return static_cast<std::int64_t>(
         limits.tokens *
-            (sizeof(kernels::token_source) + sizeof(std::int32_t) + sizeof(kernels::row_slot)) +
+            (sizeof(kernels::token_source) + 2 * sizeof(std::int32_t) + sizeof(kernels::row_slot)) +
         limits.sequences * each_sequence + limits.state_chunks() * sizeof(kernels::state_chunk) +
-        13 * padding);
+        15 * padding);
   }
 
   std::int32_t decode_rows;
   std::int32_t chained_rows;
   std::int32_t absorbed_rows;
   std::int32_t rows;
+  std::int32_t result_rows;
   const kernels::token_source* sources;
   const std::int32_t* positions;
   const kernels::row_slot* slots;
@@ -91,6 +105,8 @@ struct step_tables {
   kernels::mirrored<kernels::state_chunk> state_chunks;
   kernels::mirrored<kernels::paged_sequence> prefill_attention;
   kernels::mirrored<kernels::paged_sequence> absorbed_attention;
+  const std::int32_t* kept_rows;
+  kernels::mirrored<kernels::paged_sequence> last_token_attention;
   std::vector<kernels::mirrored<kernels::context_block>> expansion_rounds;
 };
 

@@ -32,7 +32,7 @@ TROUPE_VECTORIZED void fill_random_row(bf16* out, std::int32_t size, std::uint64
 
 TROUPE_VECTORIZED void add_norm_row(const add_norm_op& op, std::int32_t row) {
   const auto size = op.out.columns;
-  float* const residual = op.residual.row(row);
+  float* const residual = op.residual_of(row);
   for (std::int32_t first = 0; !op.update.empty() && first < op.update.columns; first += size) {
     const bf16* const update = op.update.row(row) + first;
     for (std::int32_t at = 0; at < size; ++at) {

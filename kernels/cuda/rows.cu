@@ -37,9 +37,9 @@ __global__ void __launch_bounds__(max_block_threads) add_norm_kernel(const add_n
     return op.bias != nullptr && at < size ? load(op.bias + at) : octet{};
   };
   octet sums = bias_at(first);
+  float* const residual = op.residual_of(blockIdx.x);
   await_inputs();
 
-  float* const residual = op.residual.row(blockIdx.x);
   octet kept{};
   float squares = 0;
 #pragma unroll 1

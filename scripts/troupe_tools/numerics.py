@@ -9,6 +9,7 @@ import json
 import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from troupe_tools.client import Client
 from troupe_tools.models import harsh
 from troupe_tools.models.model_files import RANKS
 
-CHECKS = ("cold", "shared_prefix", "resume", "long_prefix", "churn", "decode")
+CHECKS = ("cold", "shared_prefix", "resume", "long_prefix", "unscored", "churn", "decode")
 PAGE = 64
 
 
@@ -110,6 +111,22 @@ class Checker:
         hits = [cached for _, cached in results]
         verdicts = [self.within(errors, 2) for errors, _ in results]
         return [Verdict(hits == [1472, 1472, 1472, 0], f"cached {hits}"), *verdicts]
+
+    def unscored(self) -> list[Verdict]:
+        """Of a prompt that is not scored, only the last token passes through the last layer."""
+
+        def error(name: str, length: int) -> float:
+            ids = self.ids[name]
+            forced = {"logit_bias": {str(ids[length]): 100}}
+            # The later tokens put decodes beside the other prompts.
+            reply = self.server.generate(ids[:length], 3, forced, return_logprob=True)
+            logprob = reply["meta_info"]["output_token_logprobs"][0][0]
+            return distances([logprob], [self.expected[name][length]])[0]
+
+        self.server.flush()
+        with ThreadPoolExecutor(6) as pool:
+            errors = list(pool.map(error, cycle(self.ids), range(2, 600, 12)))
+        return [self.within(errors, 1.5)]
 
     def churn(self) -> list[Verdict]:
         """Scored requests among unrelated ones. In a small pool, entries are evicted and moved."""

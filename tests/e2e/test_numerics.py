@@ -135,7 +135,7 @@ def test_their_variants_cold_and_after_a_hit(launch, harsh_model, shape, ranks):
     checker = numerics.Checker(server, harsh.record_path(shape))
     cold, _ = checker.errors("fork390", 0, 401)
     warm, cached = checker.errors("fork390", 400, 640)
-    verdicts = [checker.within(errors, 1.5) for errors in (cold, warm)]
+    verdicts = [checker.within(errors, 1.5) for errors in (cold, warm)] + checker.unscored()
     print(verdicts)
     assert cached >= 384
     assert all(verdict.held for verdict in verdicts)

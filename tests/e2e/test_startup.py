@@ -147,7 +147,7 @@ def test_dummy_weights_serve_token_ids_from_a_config_alone(launch, config_alone)
     assert all(-math.log(1024) < score < 0 for score in reply.logprobs)
     assert complete(second, reply.prompt) == reply, "every load must draw the same weights"
 
-    first.generate(tokens(100, 1))
+    first.generate(tokens(100, 1), return_logprob=True, logprob_start_len=0)  # Through all layers.
     assert first.stats()["experts_per_layer"] >= 7, "routing must spread over the 8 experts"
 
     with pytest.raises(ApiError, match="tokenizer") as refusal:

@@ -91,6 +91,29 @@ TROUPE_GPU_CASE(large_products) {
   check_products(*device, 5121, 1672, {2, 3, 8});
 }
 
+TROUPE_DEVICE_CASE(a_norm_takes_chosen_rows_of_the_residual) {
+  constexpr std::int32_t hidden = 72;
+  const auto device = make_backend(limits);
+  const std::vector chosen{1, 4};
+  auto sums = random_floats(1, std::int64_t{5} * hidden, 3);
+  const auto updates = random_bf16(2, std::int64_t{2} * hidden);
+  const auto weights = random_floats(3, hidden, 0.3F, 1);
+  const padded_matrix<float> residual(*device, sums, hidden);
+  const padded_matrix<bf16> update(*device, updates, hidden);
+  const padded_matrix<bf16> out(*device, 2, hidden);
+  const device_array<float> weight(*device, weights);
+  const device_array<std::int32_t> rows(*device, chosen);
+  device->add_norm(
+      {out.view(), residual.view(), update.view(), weight.data(), 0.25F, nullptr, rows.data()});
+  std::vector<float> normed;
+  for (std::size_t at = 0; at < updates.size(); ++at) {
+    normed.push_back(sums[std::size_t{hidden} * chosen[at / hidden] + at % hidden] +=
+                     to_float(updates[at]));
+  }
+  BOOST_TEST((residual.download() == sums));
+  check_rounded(out.download(), reference::rms_norm(normed, weights, 0.25F));
+}
+
 TROUPE_DEVICE_CASE(a_row_of_nan_spoils_no_other) {
   constexpr std::int32_t size = 72;
   const auto device = make_backend(limits);

@@ -28,12 +28,11 @@ struct forward_step {
   const kernels::seat_state* seats;
   /// One for each mixture of experts, written by the pass.
   std::int32_t* distinct_experts = nullptr;
-  /// The pass ends when its first block, which attends over pages, has stored its rows.
-  bool only_stores = false;
 };
 
 /// Queues a block's operations on the normed rows `x`. A pass may be recorded in a graph, so it
 /// neither allocates nor waits for the device. It may write `out` as a padded product does.
+/// A block that uses the pool may get fewer rows in `out` than in `x`: the step's `kept_rows`.
 using block_pass =
     std::function<void(kernels::matrix<kernels::bf16> out, kernels::matrix<const kernels::bf16> x,
                        const forward_step& step)>;
@@ -47,6 +46,10 @@ using block_core =
 using block_fold =
     std::function<void(kernels::backend& device, kernels::matrix<const kernels::bf16> projected,
                        const pool_memory& pool, const kernels::chain_tables& chains)>;
+
+/// Writes the rows of `projected` into their pages.
+using block_store =
+    std::function<void(kernels::matrix<kernels::bf16> projected, const forward_step& step)>;
 
 struct kept_fold {
   block_fold fold;
@@ -79,8 +82,10 @@ struct block_context {
 
   /// Tells the device of the products with these pieces, and returns their rows.
   std::int32_t reserve_products(kernels::weight_pieces pieces) const;
-  /// The pass `out * core(in * x)`. A block that has a state gives a `fold`.
-  block_pass between(stack_id in, stack_id out, block_core core, block_fold fold = {}) const;
+  /// The pass `out * core(in * x)` of a block that has a state.
+  block_pass over_state(stack_id in, stack_id out, block_core core, block_fold fold) const;
+  /// The same of one that has pages. Its core gets only the rows that `out` has.
+  block_pass over_pages(stack_id in, stack_id out, block_store store, block_core core) const;
 };
 
 kernels::activation activation_of(const activation_spec& spec);

@@ -25,7 +25,7 @@ public:
   void embed(kernels::matrix<float> out, const kernels::token_source* sources,
              const kernels::seat_state* seats) const;
 
-  /// Where a pass leaves its rows after the final norm: [rows, hidden].
+  /// Where a pass leaves its result after the final norm: [rows, hidden].
   kernels::matrix<const kernels::bf16> hidden(std::int32_t rows) const {
     return body_.normed(rows);
   }

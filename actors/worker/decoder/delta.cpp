@@ -83,7 +83,7 @@ block_pass build(const delta_block& block, const block_context& context) {
                                         const pool_memory& pool, const chain_tables& chains) {
     on.kda_chains({{}, split_inputs(projected, weights), weights, slots_in(pool), chains});
   };
-  return context.between(block.in, block.out, core, fold);
+  return context.over_state(block.in, block.out, core, fold);
 }
 
 }  // namespace troupe::worker

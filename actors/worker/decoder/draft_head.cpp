@@ -62,8 +62,8 @@ void draft_head::follow(const forward_step& step, const earlier_output* earlier)
     slice.sources += first;
     slice.positions += first;
     slice.slots += first;
-    run({.tables = slice, .pool = step.pool, .seats = step.seats, .only_stores = true},
-        model_.hidden(step.tables.rows), earlier + first);
+    slice.result_rows = 0;  // The layer then only stores its rows, and reads no other table.
+    run({slice, step.pool, step.seats}, model_.hidden(step.tables.rows), earlier + first);
   }
 }
 

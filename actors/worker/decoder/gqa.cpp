@@ -15,6 +15,9 @@ struct attention_layer {
   cache_geometry before;
 
   std::int32_t qkv_width() const { return shape.query_width() + shape.cached_width(); }
+  paged_rows pages_in(const pool_memory& pool) const {
+    return pool.rows(before, shape.cached_width());
+  }
 
   void store(const paged_rows& cache, matrix<bf16> projected, const step_tables& tables) const {
     device.gqa_store({.shape = shape,
@@ -26,14 +29,13 @@ struct attention_layer {
   }
 };
 
-block_core over_pages(const attention_layer& layer) {
-  return [layer](matrix<bf16> out, matrix<bf16> projected, const forward_step& step) {
+block_pass build_paged(const gqa_block& block, const attention_layer& layer,
+                       const block_context& context) {
+  const auto store = [layer](matrix<bf16> projected, const forward_step& step) {
+    layer.store(layer.pages_in(step.pool), projected, step.tables);
+  };
+  const auto core = [layer](matrix<bf16> out, matrix<bf16> projected, const forward_step& step) {
     const auto& tables = step.tables;
-    const auto cache = step.pool.rows(layer.before, layer.shape.cached_width());
-    layer.store(cache, projected, tables);
-    if (step.only_stores) {
-      return;
-    }
     const auto attend = [&](matrix<bf16> results, matrix<bf16> rows,
                             mirrored<paged_sequence> sequences) {
       layer.device.gqa_attend(
@@ -41,7 +43,7 @@ block_core over_pages(const attention_layer& layer) {
            .out = results,
            .queries = rows.column_range(0, layer.shape.query_width()),
            .gates = rows.column_range(layer.qkv_width(), rows.columns - layer.qkv_width()),
-           .cache = cache,
+           .cache = layer.pages_in(step.pool),
            .sequences = sequences,
            .pages = tables.pages,
            .scoring = layer.scoring});
@@ -50,10 +52,11 @@ block_core over_pages(const attention_layer& layer) {
     attend(tables.of_chains(out), tables.of_chains(projected), tables.chain_attention);
     attend(tables.of_prefills(out), tables.of_prefills(projected), tables.prefill_attention);
   };
+  return context.over_pages(block.in, block.out, store, core);
 }
 
-block_pass over_window(const gqa_block& block, const attention_layer& layer,
-                       const block_context& context) {
+block_pass build_windowed(const gqa_block& block, const attention_layer& layer,
+                          const block_context& context) {
   const auto op = [layer, window = block.window]<class Tables>(
                       matrix<bf16> out, matrix<const bf16> qkv, const pool_memory& pool,
                       const Tables& tables) {
@@ -79,7 +82,7 @@ block_pass over_window(const gqa_block& block, const attention_layer& layer,
                          const chain_tables& chains) {
     on.window_chains(op({}, qkv, pool, chains));
   };
-  return context.between(block.in, block.out, core, fold);
+  return context.over_state(block.in, block.out, core, fold);
 }
 
 }  // namespace
@@ -103,11 +106,11 @@ block_pass build(const gqa_block& block, const block_context& context) {
   const auto pair_flops = std::int64_t{4} * layer.shape.query_width();
   if (block.window > 0) {
     context.cost.token_flops += block.window * pair_flops;
-    return over_window(block, layer, context);
+    return build_windowed(block, layer, context);
   }
   layer.device.reserve_gqa(layer.shape);
   context.cost.pair_flops += pair_flops;
-  return context.between(block.in, block.out, over_pages(layer));
+  return build_paged(block, layer, context);
 }
 
 }  // namespace troupe::worker

@@ -1,10 +1,16 @@
 #include "troupe/actors/worker/decoder/layer_stack.hpp"
 
+#include <algorithm>
+
 namespace troupe::worker {
 
 using namespace kernels;
 
 namespace {
+
+bool uses_pool(const block_spec& block) {
+  return geometry_of(block) != cache_geometry{};
+}
 
 /// They may take a fiftieth of the memory that the weights leave.
 std::int32_t count_journals(const model_spec& spec, const model_setup& setup) {
@@ -50,6 +56,10 @@ layer_stack::layer_stack(const model_spec& spec, const model_setup& setup, cache
   };
   for (const auto& layer : spec.body) {
     const auto branches = static_cast<std::int32_t>(layer.branches.size());
+    if (std::ranges::any_of(layer.branches, uses_pool)) {
+      TROUPE_ENSURE(std::ranges::all_of(layer.branches, uses_pool));
+      last_pool_user_ = body_.size();
+    }
     auto& built = body_.emplace_back(built_sublayer{
         .norm = weights_.floats(layer.norm),
         .first = build_on(device_, work_, layer.branches.front()),
@@ -65,28 +75,38 @@ layer_stack::layer_stack(const model_spec& spec, const model_setup& setup, cache
 }
 
 void layer_stack::forward(const forward_step& step, matrix<const bf16> update) {
-  const auto residual = residual_.view(step.tables.rows);
-  const auto x = normed_.view(step.tables.rows);
-  const float* bias = nullptr;
-  for (const auto& layer : body_) {
-    device_.add_norm({x, residual, update, layer.norm, norm_epsilon_, bias});
-    const auto outputs = layer.update.view(step.tables.rows);
+  const auto& tables = step.tables;
+  add_norm_op norm{.out = normed_.view(tables.rows),
+                   .residual = residual_.view(tables.rows),
+                   .update = update,
+                   .epsilon = norm_epsilon_};
+  for (std::size_t index = 0; index < body_.size(); ++index) {
+    const auto& layer = body_[index];
+    norm.weight = layer.norm;
+    device_.add_norm(norm);
+    const auto x = norm.out;
+    if (index == last_pool_user_ && tables.result_rows < tables.rows) {
+      norm.out = normed_.view(tables.result_rows);
+      norm.residual_rows = tables.kept_rows;
+    }
+    const auto branches = layer.update.view(norm.out.rows);
     if (layer.second) {
       beside_->await(device_);
-      layer.second(outputs.column_range(x.columns, x.columns), x, step);
+      layer.second(branches.column_range(x.columns, x.columns), x, step);
     }
-    layer.first(outputs.column_range(0, x.columns), x, step);
-    if (step.only_stores) {
-      return;
-    }
+    layer.first(branches.column_range(0, x.columns), x, step);
     if (layer.second) {
       device_.await(*beside_);
     }
-    ranks_.all_reduce(outputs);
-    update = outputs;
-    bias = layer.bias;
+    if (branches.empty()) {
+      return;  // Nothing reads the result.
+    }
+    ranks_.all_reduce(branches);
+    norm.update = branches;
+    norm.bias = layer.bias;
   }
-  device_.add_norm({x, residual, update, final_norm_, norm_epsilon_, bias});
+  norm.weight = final_norm_;
+  device_.add_norm(norm);
 }
 
 void layer_stack::catch_up(const pool_memory& pool, std::span<const lagging_state> states) const {

@@ -47,6 +47,8 @@ private:
   kernels::collective& ranks_;
   loaded_weights weights_;
   std::vector<built_sublayer> body_;
+  /// The last sublayer that uses the pool. From its output on, only the step's kept rows matter.
+  std::size_t last_pool_user_ = 0;
   std::vector<kept_fold> folds_;
   block_journals journals_;
   const float* final_norm_;

@@ -24,16 +24,20 @@ block_pass build(const mla_block& block, const block_context& context) {
   device.reserve_mla(heads);
   context.cost.pair_flops += std::int64_t{2} * heads * (mla_query_size + mla_value_size);
 
-  const auto core = [=, &device, epsilon = block.latent_norm_epsilon, before = context.before](
-                        matrix<bf16> out, matrix<bf16> projected, const forward_step& step) {
-    const auto& tables = step.tables;
-    const auto queries = projected.column_range(0, heads * mla_query_size);
-    const auto cache = step.pool.rows(before, mla_row_size);
-    device.mla_store({.cache = cache,
-                      .rows = projected.column_range(queries.columns, mla_row_size),
+  const auto query_width = heads * mla_query_size;
+  const auto store = [=, &device, epsilon = block.latent_norm_epsilon, before = context.before](
+                         matrix<bf16> projected, const forward_step& step) {
+    device.mla_store({.cache = step.pool.rows(before, mla_row_size),
+                      .rows = projected.column_range(query_width, mla_row_size),
                       .norm = norm,
                       .norm_epsilon = epsilon,
-                      .slots = tables.slots});
+                      .slots = step.tables.slots});
+  };
+  const auto core = [=, &device, before = context.before](matrix<bf16> out, matrix<bf16> projected,
+                                                          const forward_step& step) {
+    const auto& tables = step.tables;
+    const auto queries = projected.column_range(0, query_width);
+    const auto cache = step.pool.rows(before, mla_row_size);
     const auto absorb = [&](std::int32_t first, std::int32_t end,
                             mirrored<paged_sequence> sequences) {
       device.mla_absorbed({.out = out.row_range(first, end - first),
@@ -62,7 +66,7 @@ block_pass build(const mla_block& block, const block_context& context) {
                            .blocks = blocks});
     }
   };
-  return context.between(block.in, block.out, core);
+  return context.over_pages(block.in, block.out, store, core);
 }
 
 }  // namespace troupe::worker

@@ -81,7 +81,7 @@ block_pass build(const ssm_block& block, const block_context& context) {
                          const chain_tables& chains) {
     on.ssm_chains(op({}, projected, pool, chains));
   };
-  return context.between(block.in, block.out, core, fold);
+  return context.over_state(block.in, block.out, core, fold);
 }
 
 }  // namespace troupe::worker

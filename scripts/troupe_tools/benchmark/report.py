@@ -43,7 +43,8 @@ TARGETS = {  # By the presets' folders in config/models.
     | {COLD: Target(85, 200)},
     "falcon-h1-7b": decode_targets(4.3, 10.5) | {COLD: Target(230)},
     "nemotron-3-nano-30b-a3b": {decode_name(64): Target(19.2, 120)},  # 80% of the floor's speed.
-    "gpt-oss-20b": decode_targets(1.7, 5.2, fewest_experts=30) | {COLD: Target(110, 30)},
+    # Of a prompt, one token reaches the last of its 24 layers.
+    "gpt-oss-20b": decode_targets(1.7, 5.2, fewest_experts=30) | {COLD: Target(110, 29)},
 }
 
 

@@ -44,6 +44,28 @@ BOOST_AUTO_TEST_CASE(rows_are_ordered_by_kernel) {
   BOOST_TEST(layout.expansion_rounds.at(0).at(0).first_token == 0);
 }
 
+BOOST_AUTO_TEST_CASE(a_prefill_outputs_only_the_row_that_is_drawn_from) {
+  std::vector sequences{share(0, 900), share(0, 30), share(4000, 5), share(70, 1)};
+  sequences[1].sample = sequences[2].sample = true;
+  auto layout = lay_out(sequences, automatic);
+  drop_unread_rows(layout, sequences);
+  BOOST_TEST(layout.kept_rows == (std::vector{0, 5, 935}));
+  BOOST_TEST(layout.result_rows == 3);
+  BOOST_TEST(layout.result_row_of(935) == 2);
+  const auto& last = layout.last_token_attention.at(1);
+  BOOST_TEST((last.first_token == 1 && last.tokens == 1 && last.context == 30));
+  BOOST_TEST(last.first_page == layout.prefill_attention.at(2).first_page);
+}
+
+BOOST_AUTO_TEST_CASE(a_scored_prompt_keeps_every_row) {
+  std::vector sequences{share(0, 900), share(0, 30)};
+  sequences[1].scored_tokens = {1};
+  auto layout = lay_out(sequences, automatic);
+  drop_unread_rows(layout, sequences);
+  BOOST_TEST(layout.result_rows == 930);
+  BOOST_TEST(layout.result_row_of(929) == 929);
+}
+
 BOOST_AUTO_TEST_CASE(chunks_end_at_every_checkpoint) {
   auto sequence = share(10, 150);
   sequence.checkpoints = {{11, state_at(1)}, {75, state_at(2)}, {160, state_at(3)}};
