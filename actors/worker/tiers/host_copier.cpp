@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace troupe::worker {
+namespace {
+
+bool precedes(const byte_run& low, const byte_run& high) {
+  return low.device + low.bytes == high.device && low.host + low.bytes == high.host;
+}
+
+}  // namespace
 
 host_copier::host_copier(kernels::side_stream& stream, const pool_memory& pool, host_memory& host,
                          report_handler on_report, std::function<void()> on_failure)
@@ -54,27 +61,24 @@ void host_copier::fail(const error& cause) {
 }
 
 // Pages tend to descend on both sides, and a state's blocks to ascend.
-std::vector<host_copier::run> host_copier::runs_of(const host_copy& copy) const {
+std::vector<host_copier::chunk_run> host_copier::runs_of(const host_copy& copy) const {
   const auto pieces = host_.pieces_of(copy.blocks);
   std::byte* state = copy.state ? pool_.address(*copy.state) : nullptr;
-  std::vector<run> runs;
+  std::vector<chunk_run> runs;
   for (std::size_t index = 0; index < pieces.size(); ++index) {
-    const run next{.device = index < copy.pages.size()
-                                 ? pool_.address(copy.pages[index])
-                                 : std::exchange(state, state + pieces[index].size()),
-                   .host = pieces[index].data(),
-                   .bytes = std::ssize(pieces[index]),
-                   .chunk = host_.chunk_of(copy.blocks[index])};
-    const auto precedes = [](const run& low, const run& high) {
-      return low.chunk == high.chunk && low.device + low.bytes == high.device &&
-             low.host + low.bytes == high.host;
-    };
-    if (!runs.empty() && precedes(runs.back(), next)) {
-      runs.back().bytes += next.bytes;
-    } else if (!runs.empty() && precedes(next, runs.back())) {
-      runs.back() = {next.device, next.host, next.bytes + runs.back().bytes, next.chunk};
+    const byte_run next{.device = index < copy.pages.size()
+                                      ? pool_.address(copy.pages[index])
+                                      : std::exchange(state, state + pieces[index].size()),
+                        .host = pieces[index].data(),
+                        .bytes = std::ssize(pieces[index])};
+    const std::int64_t chunk = host_.chunk_of(copy.blocks[index]);
+    byte_run* last = !runs.empty() && runs.back().chunk == chunk ? &runs.back().run : nullptr;
+    if (last != nullptr && precedes(*last, next)) {
+      last->bytes += next.bytes;
+    } else if (last != nullptr && precedes(next, *last)) {
+      *last = {next.device, next.host, next.bytes + last->bytes};
     } else {
-      runs.push_back(next);
+      runs.push_back({next, chunk});
     }
   }
   return runs;
@@ -82,24 +86,38 @@ std::vector<host_copier::run> host_copier::runs_of(const host_copy& copy) const 
 
 std::int64_t host_copier::perform(const host_copy& copy) {
   const auto way = copy.direction == copy_direction::to_device ? host_.make_way() : nullptr;
-  const auto paused = host_.pause_pinning();
+  std::vector<byte_run> direct;
+  std::vector<byte_run> relayed;
   std::int64_t bytes = 0;
+  for (const auto& [run, chunk] : runs_of(copy)) {
+    (host_.lacks_pin(chunk) ? relayed : direct).push_back(run);
+    bytes += run.bytes;
+  }
+  copy_directly(direct, copy.direction);
+  if (!relayed.empty()) {
+    if (!relay_) {
+      relay_.emplace(stream_, most_queued_bytes);
+    }
+    relay_->copy(relayed, copy.direction);
+  }
+  return bytes;
+}
+
+void host_copier::copy_directly(std::span<const byte_run> runs, copy_direction direction) {
   std::int64_t queued = 0;
-  for (const run& next : runs_of(copy)) {
-    if (queued + next.bytes > most_queued_bytes) {
+  for (const byte_run& run : runs) {
+    if (queued + run.bytes > most_queued_bytes) {
       stream_.synchronize();
       queued = 0;
     }
-    if (copy.direction == copy_direction::to_host) {
-      stream_.copy(next.host, next.device, next.bytes);
+    if (direction == copy_direction::to_host) {
+      stream_.copy(run.host, run.device, run.bytes);
     } else {
-      stream_.copy(next.device, next.host, next.bytes);
+      stream_.copy(run.device, run.host, run.bytes);
     }
-    queued += next.bytes;
-    bytes += next.bytes;
+    queued += run.bytes;
   }
   stream_.synchronize();
-  return bytes;
 }
 
 }  // namespace troupe::worker

@@ -3,6 +3,7 @@
 
 #include "troupe/actors/worker/pool_memory.hpp"
 #include "troupe/actors/worker/tiers/host_memory.hpp"
+#include "troupe/actors/worker/tiers/pinned_relay.hpp"
 #include "troupe/actors/worker/tiers/task_queue.hpp"
 
 namespace troupe::worker {
@@ -30,17 +31,15 @@ private:
   /// The steps' own small copies wait for at most this much.
   static constexpr std::int64_t most_queued_bytes = std::int64_t{32} << 20;
 
-  /// Bytes that are neighbours on both sides.
-  struct run {
-    std::byte* device = nullptr;
-    std::byte* host = nullptr;
-    std::int64_t bytes = 0;
+  struct chunk_run {
+    byte_run run;
     std::int64_t chunk = 0;
   };
 
-  std::vector<run> runs_of(const host_copy& copy) const;
+  std::vector<chunk_run> runs_of(const host_copy& copy) const;
   /// Returns its bytes.
   std::int64_t perform(const host_copy& copy);
+  void copy_directly(std::span<const byte_run> runs, copy_direction direction);
   void fail(const error& cause);
 
   kernels::side_stream& stream_;
@@ -49,6 +48,7 @@ private:
   report_handler on_report_;
   std::function<void()> on_failure_;
   std::uint64_t last_started_ = 0;
+  std::optional<pinned_relay> relay_;  ///< Made at its first use, and not at the start.
 
   std::mutex mutex_;  ///< Guards the two fields after `ended_`.
   std::condition_variable ended_;

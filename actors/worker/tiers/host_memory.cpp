@@ -146,20 +146,18 @@ void host_memory::take_all(const std::stop_token& stop) {
 
 void host_memory::pin_all(const std::stop_token& stop) {
   const auto began = clock::now();
-  while (std::ssize(pins_) < chunks_ && !stop.stop_requested()) {
-    const auto chunk = chunk_in_turn(std::ssize(pins_));
+  while (pinned_chunks_ < chunks_ && !stop.stop_requested()) {
+    const auto chunk = chunk_in_turn(pinned_chunks_);
     take(chunk);  // Or the driver would, under its lock.
-    auto lock = pause_pinning();
     const auto start = clock::now();
     pins_.push_back(stream_.pin(chunk));
-    const auto end = clock::now();
-    lock.unlock();
     if (!pins_.back()) {
       log::warning("the host tier is pinned for only {}, so some copies will be slower",
-                   format_byte_size((std::ssize(pins_) - 1) * chunk_bytes_));
+                   format_byte_size(pinned_chunks_ * chunk_bytes_));
       return;
     }
-    rest_if_busy(rest_after_pinning * (end - start));
+    ++pinned_chunks_;
+    rest_if_busy(rest_after_pinning * (clock::now() - start));
   }
   if (!stop.stop_requested()) {
     log::info("the host tier is pinned, after {:.1f} s",

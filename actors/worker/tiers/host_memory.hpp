@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -25,8 +24,10 @@ public:
   std::vector<std::span<std::byte>> pieces_of(std::span<const host_block> blocks) const;
   /// No copy may span two chunks.
   std::int64_t chunk_of(host_block block) const { return block.value() / chunk_blocks_; }
-  /// Hold it while copying.
-  std::unique_lock<std::mutex> pause_pinning() { return std::unique_lock(pinning_); }
+  /// Whether the device must not be given this chunk, or not yet. A pin is never lost.
+  bool lacks_pin(std::int64_t chunk) const {
+    return stream_.has_own_memory() && chunk < chunks_ - pinned_chunks_;
+  }
   /// Hold it during work that a request waits for. Taking memory slows every thread of the
   /// process, so it all but stops meanwhile.
   [[nodiscard]] std::shared_ptr<void> make_way() const;
@@ -53,7 +54,7 @@ private:
   std::int64_t chunks_;
   std::shared_ptr<std::byte> mapping_;
   std::vector<std::shared_ptr<void>> pins_;
-  std::mutex pinning_;
+  std::atomic<std::int64_t> pinned_chunks_ = 0;
   std::atomic<std::int64_t> next_to_take_ = 0;
   mutable std::atomic<std::int32_t> transfers_ = 0;
   std::atomic<clock::time_point> busy_until_{};

@@ -19,12 +19,13 @@ using bytes = std::vector<std::byte>;
 /// A pool that is all poison, with two states and then a few pages, and its tiers.
 class rank {
 public:
-  rank(kernels::backend& device, cache_geometry geometry, const std::filesystem::path& folder)
+  rank(kernels::backend& device, cache_geometry geometry, const std::filesystem::path& folder,
+       std::unique_ptr<kernels::side_stream> stream = nullptr)
       : device_(device),
         geometry_(geometry),
         state_blocks_(static_cast<std::uint32_t>(blocks_of_a_state(geometry))),
         pool_(device, geometry, (2 * state_blocks_ + 6) * geometry.page_bytes()),
-        stream_(kernels::make_side_stream(device)),
+        stream_(stream ? std::move(stream) : kernels::make_side_stream(device)),
         tiers_(
             *stream_, pool_, {.geometry = geometry, .host_bytes = pool_.bytes()},
             disk_site{open_cache_root(folder)},
@@ -101,6 +102,50 @@ private:
   tier_worker tiers_;
 };
 
+/// The device's stream, as if its memory were apart and only the host tier's first few chunks could
+/// be pinned. It counts the copies that touch other memory of the host.
+class partly_pinning_stream final : public kernels::side_stream {
+public:
+  partly_pinning_stream(kernels::backend& device, std::int32_t chunks)
+      : real_(kernels::make_side_stream(device)), chunks_left_(chunks) {}
+
+  void await_refusal() { refused_.get_future().wait(); }
+  std::int32_t unpinned_copies() const { return unpinned_copies_; }
+
+  bool has_own_memory() const override { return true; }
+  mark place_mark() override { return real_->place_mark(); }
+  void synchronize() override { real_->synchronize(); }
+
+  void copy(void* to, const void* from, std::int64_t size) override {
+    unpinned_copies_ += is_pinned(to, size) || is_pinned(from, size) ? 0 : 1;
+    real_->copy(to, from, size);
+  }
+
+  /// Only one request is refused, so that a relay's buffer is pinned after it.
+  std::shared_ptr<void> pin(std::span<std::byte> host) override {
+    if (chunks_left_-- == 0) {
+      refused_.set_value();
+      return nullptr;
+    }
+    pinned_.push_back(host);
+    return std::make_shared<std::shared_ptr<void>>(real_->pin(host));
+  }
+
+private:
+  bool is_pinned(const void* start, std::int64_t size) const {
+    const auto* first = static_cast<const std::byte*>(start);
+    return std::ranges::any_of(pinned_, [&](std::span<std::byte> pinned) {
+      return first >= pinned.data() && first + size <= pinned.data() + pinned.size();
+    });
+  }
+
+  std::unique_ptr<kernels::side_stream> real_;
+  std::int32_t chunks_left_;
+  std::promise<void> refused_;
+  std::vector<std::span<std::byte>> pinned_;
+  std::int32_t unpinned_copies_ = 0;
+};
+
 /// A random run of a prime length, repeated, so that no two pages or blocks are alike.
 bytes random_bytes(std::size_t size) {
   std::minstd_rand random(size);
@@ -146,6 +191,32 @@ TROUPE_DEVICE_CASE(a_restored_entry_equals_the_original_in_every_byte) {
       second.start(second.entry_at(true), copy_direction::to_device);
       BOOST_TEST(second.await_last().bytes == std::ssize(original));
       BOOST_TEST(are_equal(second.download(second.entry_at(true)), original));
+    }
+  }
+}
+
+// The driver launches no kernel during such a copy.
+TROUPE_DEVICE_CASE(the_device_is_given_no_memory_that_is_not_pinned) {
+  const auto device = make_backend({1, 1, 1});
+  const testing::model_copy model(testing::preset_48b);
+  const cache_geometry geometry = geometry_of(read_model_config(model.folder()), 1);
+  const bytes original = random_bytes(3 * geometry.page_bytes() + geometry.state_bytes);
+  for (const std::int32_t pinned_chunks : {0, 3, 5}) {  // Of six.
+    for (const bool is_scattered : {false, true}) {
+      BOOST_TEST_INFO_SCOPE(pinned_chunks << (is_scattered ? " pinned, scattered" : " pinned"));
+      auto owned = std::make_unique<partly_pinning_stream>(*device, pinned_chunks);
+      partly_pinning_stream& stream = *owned;
+      rank tiers(*device, geometry, model.folder(), std::move(owned));
+      stream.await_refusal();
+      const host_copy out = tiers.entry_at(is_scattered);
+      host_copy back = tiers.entry_at(!is_scattered);
+      back.blocks = out.blocks;
+      tiers.upload(out, original);
+      tiers.start(out, copy_direction::to_host);
+      tiers.start(back, copy_direction::to_device);
+      BOOST_TEST(tiers.await_last().bytes == std::ssize(original));
+      BOOST_TEST(are_equal(tiers.download(back), original));
+      BOOST_TEST(stream.unpinned_copies() == 0);
     }
   }
 }
