@@ -24,7 +24,8 @@ public:
   /// Behind all that the back end has queued. Call it on the back end's thread.
   virtual mark place_mark() = 0;
 
-  // One other thread copies. A copy may return before it has run.
+  // One other thread copies. A copy may return before it has run. If its host memory is not pinned,
+  // the back end's launches wait for it.
   virtual void copy(void* to, const void* from, std::int64_t bytes) = 0;
   virtual void synchronize() = 0;
 

@@ -94,12 +94,7 @@ std::int64_t host_copier::perform(const host_copy& copy) {
     bytes += run.bytes;
   }
   copy_directly(direct, copy.direction);
-  if (!relayed.empty()) {
-    if (!relay_) {
-      relay_.emplace(stream_, most_queued_bytes);
-    }
-    relay_->copy(relayed, copy.direction);
-  }
+  relay(stream_, host_.relay_buffer(), relayed, copy.direction);
   return bytes;
 }
 

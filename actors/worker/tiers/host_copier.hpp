@@ -48,7 +48,6 @@ private:
   report_handler on_report_;
   std::function<void()> on_failure_;
   std::uint64_t last_started_ = 0;
-  std::optional<pinned_relay> relay_;  ///< Made at its first use, and not at the start.
 
   std::mutex mutex_;  ///< Guards the two fields after `ended_`.
   std::condition_variable ended_;

@@ -80,8 +80,10 @@ host_memory::host_memory(kernels::side_stream& stream, const cache_geometry& geo
       chunk_blocks_(std::max<std::int64_t>(usual_chunk_bytes / geometry.page_bytes(), 1)),
       chunk_bytes_(kernels::round_up(chunk_blocks_ * geometry.page_bytes(), sysconf(_SC_PAGESIZE))),
       chunks_((blocks_ + chunk_blocks_ - 1) / chunk_blocks_),
-      mapping_(map_memory(chunks_ * chunk_bytes_)) {
+      mapping_(map_memory(chunks_ * chunk_bytes_)),
+      relay_(map_memory(relay_bytes)) {
   if (stream.has_own_memory()) {
+    pins_.push_back(stream.pin(relay_buffer()));  // Before the chunks can use up a limit on pins.
     while (std::ssize(threads_) < taking_threads) {
       threads_.emplace_back([this](const std::stop_token& stop) { take_all(stop); });
     }

@@ -24,10 +24,11 @@ public:
   std::vector<std::span<std::byte>> pieces_of(std::span<const host_block> blocks) const;
   /// No copy may span two chunks.
   std::int64_t chunk_of(host_block block) const { return block.value() / chunk_blocks_; }
-  /// Whether the device must not be given this chunk, or not yet. A pin is never lost.
+  /// Whether copies must pass through `relay_buffer`. Pins spread from the top down, and last.
   bool lacks_pin(std::int64_t chunk) const {
     return stream_.has_own_memory() && chunk < chunks_ - pinned_chunks_;
   }
+  std::span<std::byte> relay_buffer() const { return {relay_.get(), relay_bytes}; }
   /// Hold it during work that a request waits for. Taking memory slows every thread of the
   /// process, so it all but stops meanwhile.
   [[nodiscard]] std::shared_ptr<void> make_way() const;
@@ -37,6 +38,8 @@ public:
 
 private:
   using clock = std::chrono::steady_clock;
+
+  static constexpr std::size_t relay_bytes = std::size_t{32} << 20U;
 
   /// The cache takes blocks from the top down, so chunks take their turns in that order.
   std::span<std::byte> chunk_in_turn(std::int64_t turn) const;
@@ -53,6 +56,7 @@ private:
   std::int64_t chunk_bytes_;  ///< In whole pages of the system.
   std::int64_t chunks_;
   std::shared_ptr<std::byte> mapping_;
+  std::shared_ptr<std::byte> relay_;
   std::vector<std::shared_ptr<void>> pins_;
   std::atomic<std::int64_t> pinned_chunks_ = 0;
   std::atomic<std::int64_t> next_to_take_ = 0;

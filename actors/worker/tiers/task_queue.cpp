@@ -47,7 +47,8 @@ void for_each_in_parallel(std::int64_t count, const std::function<void(std::int6
   };
   std::vector<std::future<void>> helpers;
   while (std::ssize(helpers) + 1 < std::min(count, most_threads)) {
-    helpers.push_back(std::async(std::launch::async, take_turns));
+    // Deferred only if no thread can be started, which leaves its turns to the others.
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred, take_turns));
   }
   take_turns();
   for (auto& helper : helpers) {

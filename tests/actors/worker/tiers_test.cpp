@@ -2,6 +2,7 @@
 #include <cstring>
 #include <future>
 #include <random>
+#include <set>
 
 #include "troupe/actors/worker/tiers/tier_worker.hpp"
 #include "troupe/config/model_config.hpp"
@@ -102,28 +103,36 @@ private:
   tier_worker tiers_;
 };
 
-/// The device's stream, as if its memory were apart and only the host tier's first few chunks could
-/// be pinned. It counts the copies that touch other memory of the host.
-class partly_pinning_stream final : public kernels::side_stream {
+/// The device's stream, as if its memory were apart and the host allowed only so many pins.
+class rationed_stream final : public kernels::side_stream {
 public:
-  partly_pinning_stream(kernels::backend& device, std::int32_t chunks)
-      : real_(kernels::make_side_stream(device)), chunks_left_(chunks) {}
+  rationed_stream(kernels::backend& device, std::size_t pins)
+      : real_(kernels::make_side_stream(device)), most_pins_(pins) {}
 
-  void await_refusal() { refused_.get_future().wait(); }
+  bool await_refusal() {
+    return refused_.get_future().wait_for(std::chrono::minutes(1)) == std::future_status::ready;
+  }
   std::int32_t unpinned_copies() const { return unpinned_copies_; }
+  std::size_t pins_used() const { return used_.size(); }
 
   bool has_own_memory() const override { return true; }
   mark place_mark() override { return real_->place_mark(); }
   void synchronize() override { real_->synchronize(); }
 
   void copy(void* to, const void* from, std::int64_t size) override {
-    unpinned_copies_ += is_pinned(to, size) || is_pinned(from, size) ? 0 : 1;
+    const auto pin = std::ranges::find_if(pinned_, [&](std::span<std::byte> pinned) {
+      return holds(pinned, to, size) || holds(pinned, from, size);
+    });
+    if (pin == pinned_.end()) {
+      ++unpinned_copies_;
+    } else {
+      used_.insert(pin->data());
+    }
     real_->copy(to, from, size);
   }
 
-  /// Only one request is refused, so that a relay's buffer is pinned after it.
   std::shared_ptr<void> pin(std::span<std::byte> host) override {
-    if (chunks_left_-- == 0) {
+    if (pinned_.size() == most_pins_) {
       refused_.set_value();
       return nullptr;
     }
@@ -132,17 +141,16 @@ public:
   }
 
 private:
-  bool is_pinned(const void* start, std::int64_t size) const {
+  static bool holds(std::span<std::byte> memory, const void* start, std::int64_t size) {
     const auto* first = static_cast<const std::byte*>(start);
-    return std::ranges::any_of(pinned_, [&](std::span<std::byte> pinned) {
-      return first >= pinned.data() && first + size <= pinned.data() + pinned.size();
-    });
+    return first >= memory.data() && first + size <= memory.data() + memory.size();
   }
 
   std::unique_ptr<kernels::side_stream> real_;
-  std::int32_t chunks_left_;
+  std::size_t most_pins_;
   std::promise<void> refused_;
   std::vector<std::span<std::byte>> pinned_;
+  std::set<const std::byte*> used_;
   std::int32_t unpinned_copies_ = 0;
 };
 
@@ -195,19 +203,19 @@ TROUPE_DEVICE_CASE(a_restored_entry_equals_the_original_in_every_byte) {
   }
 }
 
-// The driver launches no kernel during such a copy.
+// A copy to or from such memory would hold up the steps' launches.
 TROUPE_DEVICE_CASE(the_device_is_given_no_memory_that_is_not_pinned) {
   const auto device = make_backend({1, 1, 1});
   const testing::model_copy model(testing::preset_48b);
   const cache_geometry geometry = geometry_of(read_model_config(model.folder()), 1);
   const bytes original = random_bytes(3 * geometry.page_bytes() + geometry.state_bytes);
-  for (const std::int32_t pinned_chunks : {0, 3, 5}) {  // Of six.
+  for (const std::size_t pins : {1U, 5U}) {  // The relay's, and none or four of six chunks.
     for (const bool is_scattered : {false, true}) {
-      BOOST_TEST_INFO_SCOPE(pinned_chunks << (is_scattered ? " pinned, scattered" : " pinned"));
-      auto owned = std::make_unique<partly_pinning_stream>(*device, pinned_chunks);
-      partly_pinning_stream& stream = *owned;
+      BOOST_TEST_INFO_SCOPE(pins << (is_scattered ? " pins, scattered" : " pins"));
+      auto owned = std::make_unique<rationed_stream>(*device, pins);
+      rationed_stream& stream = *owned;
       rank tiers(*device, geometry, model.folder(), std::move(owned));
-      stream.await_refusal();
+      BOOST_REQUIRE(stream.await_refusal());
       const host_copy out = tiers.entry_at(is_scattered);
       host_copy back = tiers.entry_at(!is_scattered);
       back.blocks = out.blocks;
@@ -217,6 +225,7 @@ TROUPE_DEVICE_CASE(the_device_is_given_no_memory_that_is_not_pinned) {
       BOOST_TEST(tiers.await_last().bytes == std::ssize(original));
       BOOST_TEST(are_equal(tiers.download(back), original));
       BOOST_TEST(stream.unpinned_copies() == 0);
+      BOOST_TEST((stream.pins_used() > 1) == (pins > 1));  // Pinned chunks need no relay.
     }
   }
 }
